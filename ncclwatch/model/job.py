@@ -1,0 +1,125 @@
+"""The evidence about one run of a job, whatever its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.frames import Stack
+from ncclwatch.model.groups import Group, Membership
+from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Role, State
+from ncclwatch.model.process import Ending, Sample
+from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
+
+NS = 1e9
+RECORD = np.dtype(
+    [
+        *((name, "u8") for name in ("index", "thread", "stack", "splits")),
+        *((name, "i8") for name in ("seq", "numel_in", "numel_out", "tag")),
+        *((name, "i8") for name in ("issued_ns", "blocked_ns", "finished_ns")),
+        ("group", "u4"),
+        ("peer", "i4"),
+        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state")),
+    ]
+)
+Records = NDArray[np.void]
+Splits = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(eq=False, repr=False)
+class Rank:
+    """One process. `records` is the compact table; `calls` is the same, spelled out."""
+
+    rank: int
+    host: str
+    pid: int
+    started_at: float
+    observed_at: float  # when this evidence was read off the process
+    heartbeat_at: float  # when the process last ran Python code of ours
+    device_read_at: float  # when the progress of queued work was last read
+    records: Records  # oldest first
+    memberships: Mapping[int, Membership]  # by the records' `group`
+    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    splits: Mapping[int, Splits] = field(default_factory=dict)
+    threads: Mapping[int, str] = field(default_factory=dict)
+    errors: Mapping[int, str] = field(default_factory=dict)  # by the records' `index`
+    setup_calls: list[SetupCall] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    ending: Ending | None = None
+    stopped: bool = False  # by SIGSTOP or a debugger, at `observed_at`
+    recording_ended: str | None = None  # why, if the process ran on unrecorded
+    damaged_records: int = 0
+    stall_seconds: float = DEFAULT_STALL_SECONDS
+
+    @property
+    def calls(self) -> list[Call]:
+        return [self.call(row) for row in range(len(self.records))]
+
+    @property
+    def calls_issued(self) -> int:
+        """Including those that the ring no longer holds."""
+        return int(self.records["index"][-1]) if len(self.records) else 0
+
+    def call(self, row: int) -> Call:
+        record = dict(zip(RECORD.names or (), self.records[row].item(), strict=True))
+        op = OPS[record["op"]]
+        membership = self.memberships.get(record["group"])
+        input_splits, output_splits = self.splits.get(record["splits"], (None, None))
+        return Call(
+            rank=self.rank,
+            op=op.name,
+            group=membership.group if membership else None,
+            seq=record["seq"],
+            numel_in=record["numel_in"],
+            numel_out=record["numel_out"],
+            dtype=DTYPES[record["dtype"]],
+            peer=None if record["peer"] == NO_PEER else record["peer"],
+            tag=None if op.role is Role.COLLECTIVE else record["tag"],
+            reduce_op=REDUCE_OPS[record["reduce_op"]],
+            input_splits=input_splits,
+            output_splits=output_splits,
+            thread=self.threads.get(record["thread"], str(record["thread"])),
+            stack=self.stacks.get(record["stack"], ()),
+            state=State(record["state"]),
+            issued_at=record["issued_ns"] / NS,
+            finished_at=record["finished_ns"] / NS or None,
+            error=self.errors.get(record["index"]),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Rank {self.rank}: {self.host}, pid {self.pid}, {len(self.records)} calls>"
+
+
+@dataclass(frozen=True)
+class PastStall:
+    """A stall that the sidecar saw resolve."""
+
+    began_at: float
+    seconds: float
+    waited_for: tuple[int, ...]
+    place: str | None
+
+
+@dataclass(eq=False, repr=False)
+class Job:
+    world_size: int
+    ranks: dict[int, Rank]  # by global rank; a rank that left no trace is absent
+    path: Path | None = None
+    past_stalls: list[PastStall] = field(default_factory=list)  # the longest and the latest
+    past_stall_count: int = 0
+    notices: list[str] = field(default_factory=list)  # about the evidence itself
+
+    @property
+    def groups(self) -> list[Group]:
+        memberships = (m for rank in self.ranks.values() for m in rank.memberships.values())
+        return list(dict.fromkeys(membership.group for membership in memberships))
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if rank not in self.ranks]
+
+    def __repr__(self) -> str:
+        return f"<Job at {self.path}: traces of {len(self.ranks)} of {self.world_size} ranks>"

@@ -1,0 +1,70 @@
+"""The one table of operations, and the codes that traces store.
+
+Codes are positions in these tuples and are part of the trace format: append, never reorder.
+"""
+
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+
+class Role(Enum):
+    COLLECTIVE = "collective"
+    SEND = "send"
+    RECV = "recv"
+
+
+class Op(NamedTuple):
+    kernel: str  # its name in torch's `c10d` operator namespace
+    name: str  # shared by its list, tensor and coalesced variants
+    role: Role = Role.COLLECTIVE
+    needs_everyone: bool = False  # no member can finish before all have started
+
+
+OPS = (
+    Op("", "collective"),  # stands for any operator that a later torch adds
+    Op("allreduce_", "all_reduce", needs_everyone=True),
+    Op("allreduce_coalesced_", "all_reduce", needs_everyone=True),
+    Op("broadcast_", "broadcast"),
+    Op("reduce_", "reduce"),
+    Op("allgather_", "all_gather", needs_everyone=True),
+    Op("_allgather_base_", "all_gather", needs_everyone=True),
+    Op("allgather_coalesced_", "all_gather", needs_everyone=True),
+    Op("allgather_into_tensor_coalesced_", "all_gather", needs_everyone=True),
+    Op("reduce_scatter_", "reduce_scatter", needs_everyone=True),
+    Op("_reduce_scatter_base_", "reduce_scatter", needs_everyone=True),
+    Op("reduce_scatter_tensor_coalesced_", "reduce_scatter", needs_everyone=True),
+    Op("gather_", "gather"),
+    Op("gather_into_tensor_", "gather"),
+    Op("scatter_", "scatter"),
+    Op("alltoall_", "all_to_all"),
+    Op("alltoall_base_", "all_to_all"),
+    Op("barrier", "barrier", needs_everyone=True),
+    Op("monitored_barrier_", "monitored_barrier", needs_everyone=True),
+    Op("send", "send", Role.SEND),
+    Op("recv_", "recv", Role.RECV),
+    Op("recv_any_source_", "recv", Role.RECV),
+)
+OP_CODES = {op.kernel: code for code, op in enumerate(OPS)}
+
+# After "none", in the order of c10d's `ReduceOp::RedOpType`.
+REDUCE_OPS = (None, "sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+
+DTYPES = (
+    *(None, "other", "bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
+    *("float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+)
+
+NO_PEER = -1
+
+
+class State(IntEnum):
+    """What is known about the work behind a call."""
+
+    UNKNOWN = 0  # issued, and nothing has told us since whether it finished
+    PENDING = 1  # unfinished at the last reading
+    FINISHED = 2
+    FAILED = 3
+    REJECTED = 4  # refused before launch, so it holds no place in its sequence
+    CAPTURED = 5  # recorded into a CUDA graph, so nothing ran

@@ -1,0 +1,80 @@
+"""What was seen of a rank as a process: its stacks, and how it ended."""
+
+import signal
+from dataclasses import dataclass
+
+from ncclwatch.model.frames import Stack
+
+STOPPED_STATES = ("T", "t")
+SIGNALS_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class ThreadSample:
+    ident: int
+    name: str
+    stack: Stack
+    native_id: int | None = None
+    holds_gil: bool = False
+    cpu: float | None = None  # share of one core
+    kernel_wait: str = ""  # the kernel function that it sleeps in
+
+
+@dataclass(frozen=True)
+class ChildSample:
+    pid: int
+    stack: Stack
+    state: str = "S"
+
+
+@dataclass(frozen=True)
+class Sample:
+    at: float
+    threads: tuple[ThreadSample, ...]
+    children: tuple[ChildSample, ...] = ()
+    state: str = "S"  # the state letter of /proc/PID/stat
+    cpu: float | None = None
+    io_bytes_per_second: float | None = None
+    frozen: bool = False  # it has not let other Python threads run for a while
+    self_reported_at: float | None = None  # set when the rank, not py-spy, supplied the stacks
+    problem: str | None = None  # why py-spy supplied none, with the remedy
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The script's own end, the process's end, or both."""
+
+    script_ended_at: float | None = None
+    exception: str | None = None
+    stack: Stack = ()
+    died_at: float | None = None
+    exit_code: int | None = None  # negative for a signal; None when nobody saw it
+
+    @property
+    def at(self) -> float:
+        return self.script_ended_at or self.died_at or 0.0
+
+    @property
+    def clean(self) -> bool:
+        if self.exit_code is not None:
+            return self.exit_code == 0
+        return self.script_ended_at is not None and self.exception is None
+
+    @property
+    def from_outside(self) -> bool:
+        """Whether a user, launcher or scheduler may have ended it, rather than its own code."""
+        if self.exception is not None:
+            return self.exception.startswith("KeyboardInterrupt")
+        if self.script_ended_at is not None:
+            return False
+        return self.exit_code is None or -self.exit_code in SIGNALS_FROM_OUTSIDE
+
+    def describe(self) -> str:
+        if self.exception is not None and not self.clean:
+            return f"raised {self.exception.splitlines()[0]}"
+        if self.exit_code is None:
+            return "finished its script" if self.clean else "died without finishing its script"
+        if self.exit_code >= 0:
+            return f"exited with code {self.exit_code}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}"

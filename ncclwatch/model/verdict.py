@@ -1,0 +1,44 @@
+"""The answer: what kind of fault, whose, on what evidence, and what to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ncclwatch.model.frames import Stack
+
+Kind = Literal["healthy", "straggler", "unknown"]
+Confidence = Literal["high", "medium", "low"]
+Part = Literal["waiter", "culprit", "helper", "failure", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One piece of evidence. Ranks that show the same thing share a finding."""
+
+    part: Part
+    text: str
+    ranks: list[int] = field(default_factory=list)
+    stack: Stack = ()
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The longest wait behind a verdict."""
+
+    began_at: float
+    seconds: float
+    timeout: float | None
+    ongoing: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    culprits: list[int]  # sorted global ranks; empty when the evidence singles out none
+    confidence: Confidence
+    summary: str
+    evidence: list[Finding] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    stall: Stall | None = None
+    path: Path | None = None
+    notices: list[str] = field(default_factory=list)

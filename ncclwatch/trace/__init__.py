@@ -1,0 +1,1 @@
+"""The on-disk format, with its writers and readers side by side. See docs/trace-format.md."""

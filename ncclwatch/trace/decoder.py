@@ -1,0 +1,177 @@
+"""From snapshots to the model."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ncclwatch.model.calls import SetupCall
+from ncclwatch.model.errors import DamagedTraceError
+from ncclwatch.model.frames import Frame, Stack, library_of
+from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.job import NS, PastStall, Rank
+from ncclwatch.model.process import STOPPED_STATES, ChildSample, Ending, Sample, ThreadSample
+from ncclwatch.trace.members import LARGEST_WORLD, from_runs
+from ncclwatch.trace.notes import Note, decode
+from ncclwatch.trace.slots import read_slots
+from ncclwatch.trace.snapshot import Snapshot
+
+T = TypeVar("T")
+OUR_HOOKS = "/ncclwatch/capture/"
+
+
+@contextmanager
+def expecting_valid_notes() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise DamagedTraceError(f"holds a malformed note ({error!r})") from error
+
+
+class LazyNotes(Mapping[int, T]):
+    """A ring holds thousands of stacks and splits, and a diagnosis reads only a few."""
+
+    def __init__(self, payloads: dict[int, bytes], build: Callable[[Any], T]) -> None:
+        self.payloads, self.build = payloads, build
+        self.built: dict[int, T] = {}
+
+    def __getitem__(self, note_id: int) -> T:
+        if note_id not in self.built:
+            payload = self.payloads[note_id]
+            with expecting_valid_notes():
+                self.built[note_id] = self.build(decode(payload))
+        return self.built[note_id]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.payloads)
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+
+class Decoder:
+    """Decodes the snapshots of one run, whose ranks then share their groups and member lists."""
+
+    def __init__(self) -> None:
+        self.groups: dict[tuple[Any, ...], Group] = {}
+        self.member_lists: dict[str, tuple[int, ...]] = {}
+        self.world_size = 0
+
+    def rank(self, snapshot: Snapshot) -> Rank:
+        with expecting_valid_notes():
+            return self._rank(snapshot)
+
+    def _rank(self, snapshot: Snapshot) -> Rank:
+        process = snapshot.note(Note.PROCESS)
+        if process["world_size"] > LARGEST_WORLD:
+            raise DamagedTraceError(f"is from a job over the limit of {LARGEST_WORLD:,} ranks")
+        self.world_size = max(self.world_size, process["world_size"])
+        stack = StackBuilder(process["script"])
+        records, damaged = read_slots(snapshot.slots)
+        heartbeat_at = max(snapshot.pulse.heartbeat_ns, snapshot.started_ns) / NS
+        observation = snapshot.note(Note.OBSERVATION) or {"at": heartbeat_at, "state": "S"}
+        samples = [_sample(note, stack) for note in _values(snapshot, Note.SAMPLE)]
+        if own := snapshot.note(Note.OWN_STACKS):
+            samples.append(_sample(own, stack))
+        samples.sort(key=lambda sample: sample.at)
+        last_seen = max([heartbeat_at, *(sample.at for sample in samples)])
+        if len(records):
+            last_seen = max(last_seen, records["issued_ns"][-1] / NS)
+        return Rank(
+            rank=int(process["rank"]),
+            host=process["host"],
+            pid=process["pid"],
+            started_at=snapshot.started_ns / NS,
+            observed_at=observation["at"],
+            heartbeat_at=heartbeat_at,
+            device_read_at=snapshot.pulse.device_read_ns / NS,
+            records=records,
+            memberships={
+                group_id: self._membership(decode(payload))
+                for group_id, payload in snapshot.payloads(Note.GROUP).items()
+            },
+            stacks=LazyNotes(snapshot.payloads(Note.STACK), stack),
+            splits=LazyNotes(snapshot.payloads(Note.SPLITS), lambda n: (tuple(n[0]), tuple(n[1]))),
+            threads=LazyNotes(snapshot.payloads(Note.THREAD), str),
+            errors=LazyNotes(snapshot.payloads(Note.ERROR), str),
+            setup_calls=[self._setup(note, stack) for note in _values(snapshot, Note.SETUP)],
+            samples=samples,
+            ending=_ending(snapshot, stack, None if observation["state"] else last_seen),
+            stopped=observation["state"] in STOPPED_STATES,
+            recording_ended=snapshot.note(Note.RECORDING_END),
+            damaged_records=damaged,
+            stall_seconds=process["stall_seconds"],
+        )
+
+    def _members(self, runs: Any) -> tuple[int, ...]:
+        key = repr(runs)
+        if key not in self.member_lists:
+            self.member_lists[key] = from_runs(runs)
+        return self.member_lists[key]
+
+    def _membership(self, note: Any) -> Membership:
+        members = self._members(note["members"])
+        key = (note["generation"], note["incarnation"], note["name"], note["backend"], id(members))
+        if key not in self.groups:
+            self.groups[key] = Group(note["name"], note["description"], note["backend"], members)
+        return Membership(
+            group=self.groups[key],
+            timeout=note["timeout"],
+            progress=Progress(note["progress"]),
+            first_seq=note["first_seq"],
+            exact_collectives=note["exact_collectives"],
+            exact_sends=note["exact_sends"],
+            destroyed_at=note["destroyed_at"],
+        )
+
+    def _setup(self, note: Any, stack: "StackBuilder") -> SetupCall:
+        decoded = {"members": self._members(note["members"]), "stack": stack(note["stack"])}
+        return SetupCall(**note | decoded)
+
+
+class StackBuilder:
+    def __init__(self, script: str | None) -> None:
+        self.script = script  # the user's own code, wherever it is installed
+
+    def __call__(self, frames: Any) -> Stack:
+        return tuple(
+            Frame(file, function, line, None if file == self.script else library_of(file))
+            for file, function, line in frames
+            if OUR_HOOKS not in file
+        )
+
+
+def past_stalls(snapshot: Snapshot) -> tuple[int, list[PastStall]]:
+    with expecting_valid_notes():
+        note = snapshot.note(Note.PAST_STALLS) or {"count": 0, "stalls": []}
+        return note["count"], [
+            PastStall(**stall | {"waited_for": from_runs(stall["waited_for"])})
+            for stall in note["stalls"]
+        ]
+
+
+def _values(snapshot: Snapshot, kind: Note) -> list[Any]:
+    return [decode(payload) for _, payload in sorted(snapshot.payloads(kind).items())]
+
+
+def _sample(note: Any, stack: StackBuilder) -> Sample:
+    threads = tuple(ThreadSample(**t | {"stack": stack(t["stack"])}) for t in note["threads"])
+    children = tuple(
+        ChildSample(**child | {"stack": stack(child["stack"])})
+        for child in note.get("children", ())
+    )
+    return Sample(**note | {"threads": threads, "children": children})
+
+
+def _ending(snapshot: Snapshot, stack: StackBuilder, dead_since: float | None) -> Ending | None:
+    script = snapshot.note(Note.SCRIPT_END) or {}
+    death = snapshot.note(Note.DEATH) or {}
+    if not script and not death and dead_since is None:
+        return None
+    return Ending(
+        script_ended_at=script.get("at"),
+        exception=script.get("exception"),
+        stack=stack(script.get("stack", ())),
+        died_at=death.get("at", dead_since),
+        exit_code=death.get("exit_code"),
+    )

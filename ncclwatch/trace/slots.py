@@ -1,0 +1,143 @@
+"""The ring of call records: its writer and its reader.
+
+A slot has two sealed halves. The first says what was issued and never changes. The second says
+how it went and is rewritten, so a torn rewrite cannot cost the record itself.
+"""
+
+import mmap
+import struct
+import zlib
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, Protocol
+
+import numpy as np
+
+from ncclwatch.model.job import RECORD, Records
+from ncclwatch.model.ops import DTYPES, OPS, REDUCE_OPS, State
+from ncclwatch.trace.header import HEADER_SIZE, SLOT_SIZE, is_sealed, seal
+
+ISSUE_FIELDS = (
+    *(("index", "Q"), ("provisional_seq", "q"), ("issued_ns", "q")),
+    *(("numel_in", "q"), ("numel_out", "q"), ("thread", "Q"), ("stack", "Q"), ("splits", "Q")),
+    *(("tag", "q"), ("group", "I"), ("peer", "i"), ("op", "B"), ("dtype", "B"), ("reduce_op", "H")),
+)
+OUTCOME_FIELDS = (
+    *(("outcome_index", "Q"), ("seq", "q"), ("blocked_ns", "q"), ("finished_ns", "q")),
+    ("state", "I"),
+)
+ISSUE = struct.Struct("<" + "".join(code for _, code in ISSUE_FIELDS))
+OUTCOME = struct.Struct("<" + "".join(code for _, code in OUTCOME_FIELDS))
+SLOT = np.dtype(
+    [
+        (name, "<" + code)
+        for name, code in (*ISSUE_FIELDS, ("issue_crc", "I"), *OUTCOME_FIELDS, ("outcome_crc", "I"))
+    ]
+)
+OUTCOME_OFFSET = ISSUE.size + 4
+SEALED_SLOT = seal(bytes(ISSUE.size)) + seal(bytes(OUTCOME.size))
+
+
+class Entry(Protocol):
+    """A call as the writer sees it."""
+
+    index: int
+    seq: int
+    blocked_ns: int
+    finished_ns: int
+    state: int
+    slot: int
+    issue: bytes  # the sealed first half
+
+    @property
+    def must_stay(self) -> bool: ...
+
+
+class SlotWriter:
+    """Needs no lock: every step that matters is one bytecode under the GIL."""
+
+    def __init__(self, memory: mmap.mmap, slots: int) -> None:
+        self.memory = memory
+        self.owners: list[Any] = [None] * slots
+        self.turns = count()
+        self.skips_left = 0
+
+    def append(self, entry: Entry) -> Any:
+        """Write a whole record, and return the entry that it replaced, if any."""
+        slot = self._free_slot()
+        replaced, self.owners[slot] = self.owners[slot], entry
+        entry.slot = slot
+        start = HEADER_SIZE + slot * SLOT_SIZE
+        self.memory[start : start + SLOT_SIZE] = entry.issue + seal(OUTCOME.pack(*_outcome(entry)))
+        return replaced
+
+    def update(self, entry: Entry) -> bool:
+        """Rewrite the outcome. False if the ring has moved past this record."""
+        written = None
+        # Another thread may change the entry between our reading it and our writing.
+        while written != (outcome := _outcome(entry)):
+            block = seal(OUTCOME.pack(*outcome))
+            if self.owners[entry.slot] is not entry:
+                return False
+            start = HEADER_SIZE + entry.slot * SLOT_SIZE
+            self.memory[start + OUTCOME_OFFSET : start + SLOT_SIZE] = block
+            written = outcome
+        return True
+
+    def entries(self) -> Iterator[Any]:
+        return (owner for owner in self.owners if owner is not None)
+
+    def _free_slot(self) -> int:
+        """The ring steps over records that must stay, so a busy group cannot evict a quiet one."""
+        while True:
+            slot = next(self.turns) % len(self.owners)
+            if slot == 0:
+                self.skips_left = len(self.owners) * 3 // 4
+            owner = self.owners[slot]
+            if owner is None or self.skips_left <= 0 or not owner.must_stay:
+                return slot
+            self.skips_left -= 1
+
+
+def _outcome(entry: Entry) -> tuple[int, ...]:
+    return entry.index, entry.seq, entry.blocked_ns, entry.finished_ns, entry.state
+
+
+def without_unused_slots(ring: bytes) -> bytes:
+    used = np.flatnonzero(np.frombuffer(ring, SLOT)["index"])
+    return ring[: (int(used[-1]) + 1) * SLOT_SIZE] if len(used) else b""
+
+
+def read_slots(ring: bytes) -> tuple[Records, int]:
+    """The intact records, oldest first, and the number of damaged ones."""
+    slots = np.frombuffer(ring, SLOT)
+    issue_ok, outcome_ok = _check_seals(ring)
+    issue_ok &= (slots["op"] < len(OPS)) & (slots["dtype"] < len(DTYPES))
+    issue_ok &= slots["reduce_op"] < len(REDUCE_OPS)
+    outcome_ok &= (slots["outcome_index"] == slots["index"]) & (slots["state"] < len(State))
+
+    rows = np.flatnonzero(issue_ok)
+    # A record that the ring rewrote elsewhere can stand twice in a copy taken meanwhile.
+    rows = rows[np.unique(slots["index"][rows], return_index=True)[1]]
+    intact = slots[rows]
+    records = np.zeros(len(rows), RECORD)
+    for name in RECORD.names or ():
+        records[name] = intact[name]
+    torn = ~outcome_ok[rows]
+    if torn.any():
+        records["seq"][torn] = intact["provisional_seq"][torn]
+        records["state"][torn] = State.UNKNOWN
+        records["blocked_ns"][torn] = records["finished_ns"][torn] = 0
+    return records, int(np.count_nonzero(~issue_ok))
+
+
+def _check_seals(ring: bytes) -> tuple[Any, Any]:
+    slot_count = len(ring) // SLOT_SIZE
+    # All runs of sealed blocks with the same lengths share one CRC, so one pass clears them all.
+    if zlib.crc32(ring) == zlib.crc32(SEALED_SLOT * slot_count):
+        return np.ones(slot_count, bool), np.ones(slot_count, bool)
+    view, starts = memoryview(ring), range(0, len(ring), SLOT_SIZE)
+    return (
+        np.array([is_sealed(view[at : at + OUTCOME_OFFSET]) for at in starts]),
+        np.array([is_sealed(view[at + OUTCOME_OFFSET : at + SLOT_SIZE]) for at in starts]),
+    )

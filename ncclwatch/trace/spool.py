@@ -1,0 +1,148 @@
+"""A spool is the node-local folder where the ranks of one job keep their live rings.
+
+It is private to its user. Its sidecar holds a lock on it, and removes it once all is saved.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ncclwatch.trace.procfs import pid_namespace
+from ncclwatch.trace.ring import RING_SUFFIX, RingFile
+
+SHARED_MEMORY, LOCAL_DISK = Path("/dev/shm"), Path("/tmp")
+ROOMY_SHARED_MEMORY = 1 << 30
+LOCK_PATIENCE_SECONDS = 5.0
+
+
+def spool_root(base: Path | None) -> Path:
+    """This user's folder of spools. It may not exist yet."""
+    if base is None:
+        # A small /dev/shm, such as Docker's 64 MB, is left to NCCL and the data loaders.
+        size = os.statvfs(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+        roomy = size is not None and size.f_blocks * size.f_frsize >= ROOMY_SHARED_MEMORY
+        base = SHARED_MEMORY if roomy else LOCAL_DISK
+    return base / f"ncclwatch-{os.getuid()}"
+
+
+def is_private(root: Path) -> bool:
+    status = root.lstat()
+    mine = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+    return mine and not status.st_mode & 0o077
+
+
+@contextmanager
+def locked(root: Path, patience: float = LOCK_PATIENCE_SECONDS) -> Iterator[None]:
+    """Held while spools are made, joined or removed. A stopped holder cannot hang the others."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not is_private(root):
+        raise PermissionError(f"{root} is not a private folder of this user")
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        lock_within(descriptor, patience)
+        yield
+    finally:
+        # Closing would not release a lock that a fork has copied meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def lock_within(descriptor: int, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while not try_lock(descriptor) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def new_run_name() -> str:
+    # Not the `random` module: its state is the user's.
+    return f"{time.strftime('%Y-%m-%dT%H-%M-%S')}-{os.urandom(3).hex()}"
+
+
+@dataclass(frozen=True)
+class SpoolInfo:
+    hint: str  # the same for ranks that seem to come from one launch
+    namespace: str
+    output: str
+    stall_seconds: float
+    py_spy: str | None
+
+
+@dataclass(frozen=True)
+class Spool:
+    path: Path
+
+    @classmethod
+    def create(cls, root: Path, info: SpoolInfo) -> "Spool":
+        spool = cls(root / new_run_name())
+        spool.path.mkdir()
+        spool.set("info", json.dumps(asdict(info)))
+        return spool
+
+    @classmethod
+    def all_under(cls, root: Path) -> list["Spool"]:
+        """The spools whose pids mean something here, newest first."""
+        if not root.is_dir() or not is_private(root):
+            return []
+        namespace, found = pid_namespace(), []
+        for path in root.iterdir():
+            with suppress(OSError, TypeError, ValueError):  # made or removed as we look
+                if cls(path).info.namespace == namespace:
+                    found.append(((path / "info").stat().st_mtime_ns, path))
+        return [cls(path) for _, path in sorted(found, reverse=True)]
+
+    def get(self, name: str) -> str | None:
+        try:
+            return (self.path / name).read_text()
+        except FileNotFoundError:
+            return None
+
+    def set(self, name: str, value: str) -> None:
+        replace_file(self.path / name, value.encode())
+
+    @property
+    def info(self) -> SpoolInfo:
+        return SpoolInfo(**json.loads((self.path / "info").read_text()))
+
+    @property
+    def run_folder(self) -> Path:
+        """Named after the run id, unless it had to be saved before the ranks agreed on one."""
+        return Path(self.info.output) / (self.get("saved-as") or self.get("run") or self.path.name)
+
+    def rings(self) -> list[RingFile]:
+        return [RingFile(path) for path in sorted(self.path.glob(f"[0-9]*{RING_SUFFIX}"))]
+
+    def remove(self) -> None:
+        (self.path / "info").unlink(missing_ok=True)  # first, so that nobody finds a part of it
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def is_watched(self) -> bool:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            return not try_lock(descriptor, fcntl.LOCK_SH)
+        finally:
+            os.close(descriptor)
