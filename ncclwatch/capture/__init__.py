@@ -1,0 +1,1 @@
+"""The hooks that run inside a training process."""

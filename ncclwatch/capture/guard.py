@@ -1,0 +1,58 @@
+"""No error of ours reaches the user's code."""
+
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from ncclwatch.capture import state
+
+T = TypeVar("T")
+
+
+def safely(function: Callable[..., T], *args: Any) -> T | None:
+    """If `function` fails, warn and stop recording: a trace with gaps would blame the innocent."""
+    try:
+        return function(*args)
+    except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
+        if not state.broken:
+            state.broken, state.recorder = True, None
+            reason = describe(error)
+            warn(f"recording has stopped in process {os.getpid()}, and the job runs on: {reason}")
+            if state.session is not None:
+                with suppress(Exception):
+                    state.session.pause(f"an error in ncclwatch ({reason})")
+        return None
+
+
+def warn(text: str) -> None:
+    # Not `warnings.warn`, which the user may have turned into errors.
+    with suppress(OSError):
+        os.write(2, f"ncclwatch: {text}\n".encode(errors="replace"))
+
+
+def describe(error: BaseException) -> str:
+    """The type and the start of the message."""
+    message = ""
+    with suppress(Exception):
+        message = str(error).strip()[:2000]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def raised_by_signal_handler(error: BaseException) -> bool:
+    """A handler can interrupt our code, and what it raises is meant for the user's.
+
+    It is the one kind of function that gets its caller's frame as its last argument.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, callee in pairwise(frames):
+        if callee.f_globals.get("__name__", "").startswith("ncclwatch."):
+            continue
+        for value in callee.f_locals.values():
+            if value is caller or (type(value) is tuple and value and value[-1] is caller):
+                return True
+    return False

@@ -1,0 +1,88 @@
+"""The one thread that ncclwatch runs inside a rank."""
+
+import signal
+import threading
+import time
+
+from ncclwatch.capture import state
+from ncclwatch.capture.call_sites import current_frames, frames_from, raw_stack
+from ncclwatch.capture.guard import safely
+from ncclwatch.capture.recorder import Recorder
+from ncclwatch.capture.setup_log import SetupLog
+from ncclwatch.trace.header import Pulse
+from ncclwatch.trace.notes import Note
+
+THREAD_NAME = "ncclwatch"
+TICK_SECONDS = 0.2
+SLOW_TICK_NS = 900_000_000
+QUIET_BEFORE_STACKS_NS = 500_000_000
+
+
+class Monitor:
+    """It keeps the pulse, reads NCCL's progress, and notes the stacks of a rank that is quiet.
+
+    Those stacks stand in where py-spy is denied, or the job is killed before it is sampled.
+    """
+
+    def __init__(self, recorder: Recorder, setup_log: SetupLog) -> None:
+        self.recorder, self.setup_log, self.journal = recorder, setup_log, recorder.journal
+        self.refreshed_ns = self.stacks_ns = 0
+        self.stopping = threading.Event()
+        self.thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._beat()
+        self.thread.start()
+
+    def stop(self) -> None:
+        self.stopping.set()
+        if self.thread.ident != threading.get_ident():
+            self.thread.join(timeout=1.0)
+
+    def _run(self) -> None:
+        # Signals stay with the user's threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while not self.stopping.wait(TICK_SECONDS):
+            safely(self._tick)
+        safely(self.recorder.nccl.poll)
+
+    def _tick(self) -> None:
+        now = time.time_ns()
+        self.recorder.nccl.poll()
+        if now - self.refreshed_ns > SLOW_TICK_NS:
+            self.refreshed_ns = now
+            self.recorder.channels.refresh()
+        quiet = now - self.journal.active_ns > QUIET_BEFORE_STACKS_NS
+        if quiet and now - self.stacks_ns > SLOW_TICK_NS:
+            self.stacks_ns = now
+            self._note_stacks()
+        self._beat()
+
+    def _beat(self) -> None:
+        setups = list(self.setup_log.open.values())
+        open_since = [int(setup["issued_at"] * 1e9) for setup in setups]
+        open_since.append(self.journal.oldest_open_ns())
+        notes = [*setups, *(channel.note for channel in self.recorder.channels.all())]
+        pulse = Pulse(
+            heartbeat_ns=time.time_ns(),
+            device_read_ns=self.recorder.nccl.read_ns,
+            active_ns=self.journal.active_ns,
+            oldest_open_ns=min(filter(None, open_since), default=0),
+            shortest_timeout=min(filter(None, (note["timeout"] for note in notes)), default=0.0),
+            paused=self.stopping.is_set() and state.recorder is None,
+        )
+        self.journal.beat(pulse)
+
+    def _note_stacks(self) -> None:
+        known = {thread.ident: thread for thread in threading.enumerate()}
+        threads = [
+            {
+                "ident": ident,
+                "name": getattr(known.get(ident), "name", ""),
+                "native_id": getattr(known.get(ident), "native_id", None),
+                "stack": raw_stack(frames_from(frame)),
+            }
+            for ident, frame in current_frames().items()
+            if ident != self.thread.ident
+        ]
+        now = time.time()
+        sample = {"at": now, "self_reported_at": now, "threads": threads}
+        self.journal.keep(Note.OWN_STACKS, 0, sample)

@@ -1,0 +1,53 @@
+"""Note how the script ended. How the process ended is for the sidecar to see."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import time
+import traceback
+
+from ncclwatch.capture import state
+from ncclwatch.capture.call_sites import raw_frame
+from ncclwatch.capture.guard import describe, safely
+from ncclwatch.capture.waits import callbacks, let_callbacks_finish
+from ncclwatch.trace.notes import Note
+
+GLOO_DEFAULT_TIMEOUT = 1800.0
+
+
+def watch_script_end() -> None:
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    if multiprocessing.parent_process() is not None:
+        # A forked worker never runs `atexit`, and no worker shows it the exception.
+        multiprocessing.util.Finalize(None, safely, (_note_worker_end,), exitpriority=100)
+
+
+def _at_exit() -> None:
+    safely(_note_end, getattr(sys, "last_value", None))
+    if state.session is not None:
+        safely(state.session.stop_monitor)
+    let_callbacks_finish(GLOO_DEFAULT_TIMEOUT)
+
+
+def _note_worker_end() -> None:
+    error = sys.exc_info()[1]
+    # `torch.multiprocessing.spawn` turns an exception into `sys.exit(1)`.
+    _note_end(error.__context__ if isinstance(error, SystemExit) else error)
+
+
+def _note_end(error: BaseException | None) -> None:
+    session = state.session
+    if session is None or (Note.SCRIPT_END, 0) in session.journal.kept:
+        return
+    note: dict[str, object] = {"at": time.time()}
+    if error is not None:
+        frames = traceback.walk_tb(error.__traceback__)
+        note["stack"] = [raw_frame(frame.f_code, line) for frame, line in frames]
+        note["exception"] = describe(error)
+    session.journal.keep(Note.SCRIPT_END, 0, note)
+
+
+# The threads that would run them do not survive a fork.
+os.register_at_fork(after_in_child=callbacks.clear)

@@ -1,0 +1,44 @@
+"""Where a c10d operator keeps each argument. Schemas differ between releases, so go by name."""
+
+from typing import Any
+
+from ncclwatch.model.ops import OP_CODES, OPS, Role
+
+
+class Signature:
+    def __init__(self, kernel: str, schema: Any) -> None:
+        names = [argument.name for argument in schema.arguments]
+
+        def position(*candidates: str) -> int | None:
+            return next((names.index(name) for name in candidates if name in names), None)
+
+        self.code = OP_CODES.get(kernel, 0)
+        self.role = OPS[self.code].role
+        self.is_collective = self.role is Role.COLLECTIVE
+        self.group = names.index("process_group")
+        self.inputs = position(
+            "tensors", "input", "inputs", "input_tensor", "input_tensors", "input_list"
+        )
+        self.outputs = position(
+            "tensors", "output", "outputs", "output_tensor", "output_tensors", "output_lists"
+        )
+        self.device_marker = position("tensor")  # a barrier's, which carries no data
+        self.peer = position("root_rank", "dst", "src")
+        self.tag = position("tag")
+        self.reduce_op = position("reduce_op")
+        self.input_splits = position("input_split_sizes")
+        self.output_splits = position("output_split_sizes")
+        self.splits_by_tensor = kernel == "alltoall_"
+        self.returns_work = bool(schema.returns)
+
+
+def tensors_at(args: tuple[Any, ...], position: int | None) -> list[Any]:
+    """The argument as a flat list, be it a tensor, a list or a list of lists."""
+    if position is None:
+        return []
+    value = args[position]
+    if type(value) is not list:
+        return [value]
+    if value and type(value[0]) is list:
+        return [tensor for inner in value for tensor in inner]
+    return value
