@@ -1,0 +1,97 @@
+"""Pick the stack that best shows where a rank was during a wait."""
+
+from dataclasses import dataclass, field
+
+from ncclwatch.diagnosis.activity import Activity, activity_of
+from ncclwatch.diagnosis.standing import Standing
+from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.model.calls import Call
+from ncclwatch.model.frames import Stack, own_frames
+from ncclwatch.model.process import Sample, ThreadSample
+
+# A sample is taken a little before the evidence is read, or is under way when the job fails.
+SLACK_SECONDS = 1.0
+NO_THREAD = ThreadSample(0, "", ())
+
+
+@dataclass(frozen=True)
+class Sighting:
+    stack: Stack
+    activity: Activity | None = None
+    cpu: float | None = None
+    current: bool = True  # False if the rank may have moved on since
+    helpers: dict[Stack, list[str]] = field(default_factory=dict)  # names, by where they are
+    problem: str | None = None
+
+
+def sight(standing: Standing, wait: Wait) -> Sighting:
+    rank = standing.rank
+    began, ended = (t + standing.offset for t in (wait.since, standing.at))
+    samples = [s for s in rank.samples if began - SLACK_SECONDS <= s.at <= ended]
+    if not samples:
+        interrupted = rank.ending.stack if rank.ending else ()
+        return Sighting(interrupted or _last_call_site(standing), current=bool(interrupted))
+
+    # The rank's own report has no counters, so it wins only if it shows the rank elsewhere.
+    latest = samples[-1]
+    measured = next((s for s in reversed(samples) if s.cpu is not None), latest)
+    places = (own_frames(_thread(s, standing, wait).stack)[-1:] for s in (latest, measured))
+    sample = measured if len(set(places)) == 1 else latest
+    thread = _thread(sample, standing, wait)
+    activity = activity_of(sample, thread)
+    out_of_date = sample.self_reported_at is not None and (sample.frozen or standing.stopped)
+    return Sighting(
+        stack=thread.stack or _last_call_site(standing),
+        activity=activity,
+        cpu=sample.cpu if thread.cpu is None else thread.cpu,
+        current=bool(thread.stack) and not out_of_date,
+        helpers=_helpers(sample, thread) if activity.waits_on_helpers else {},
+        problem=measured.problem,
+    )
+
+
+def _thread(sample: Sample, standing: Standing, wait: Wait) -> ThreadSample:
+    """The thread that should have made the call."""
+    call, issuers = wait.call, standing.records["thread"][standing.issued]
+    name = call.thread if isinstance(call, Call) else None
+    return max(
+        sample.threads,
+        key=lambda thread: (
+            bool(own_frames(thread.stack)),
+            thread.name == name,
+            thread.ident in issuers[-1:],
+            thread.name == "MainThread",
+        ),
+        default=NO_THREAD,
+    )
+
+
+def _last_call_site(standing: Standing) -> Stack:
+    rows = standing.issued.nonzero()[0]
+    if len(rows):
+        return standing.rank.call(int(rows[-1])).stack
+    return standing.setup_calls[-1].stack if standing.setup_calls else ()
+
+
+def _helpers(sample: Sample, main: ThreadSample) -> dict[Stack, list[str]]:
+    """The rank's other threads and children, less those that idle in library code."""
+    others = [t for t in sample.threads if t is not main and (t.holds_gil or not sample.frozen)]
+    named = [(f"thread {thread.name}", thread.stack) for thread in others]
+    if not sample.frozen:
+        named[:0] = [(f"child {c.pid}", _since_fork(c.stack)) for c in sample.children]
+    helpers: dict[Stack, list[str]] = {}
+    for name, stack in named:
+        fetching = any(frame.function.endswith("Fetcher.fetch") for frame in stack)
+        if own_frames(stack) or fetching or (sample.frozen and stack):
+            helpers.setdefault(stack, []).append(name)
+    return helpers
+
+
+def _since_fork(stack: Stack) -> Stack:
+    """A forked child's stack begins with the frames of its parent."""
+    starts = [
+        place
+        for place, frame in enumerate(stack)
+        if frame.library == "multiprocessing" and frame.function.endswith("_bootstrap")
+    ]
+    return stack[starts[-1] :] if starts else stack

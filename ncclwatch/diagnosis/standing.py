@@ -1,0 +1,159 @@
+"""Where one rank stood at one moment: what it had issued, and what of that was still open."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncclwatch.model.calls import DESTROY, SetupCall
+from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.job import NS, Rank
+from ncclwatch.model.ops import OPS, Role, State
+from ncclwatch.model.process import STOPPED_STATES
+
+ROLES = list(Role)
+ROLE_CODES = np.array([ROLES.index(op.role) for op in OPS])
+# A rank takes a reading five times a second, unless it holds the GIL.
+STALE_AFTER_SECONDS = 1.0
+UNDESCRIBED = Membership(Group("?", "undefined", "unknown", ()), None, Progress.QUEUE)
+Rows = NDArray[np.intp]
+
+
+class LaneKey(NamedTuple):
+    """Calls that pair up by number: a group's collectives, or its traffic from rank to rank."""
+
+    group: Group
+    source: int | None = None
+    destination: int | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.source is None
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        if self.source is None or self.destination is None:
+            return self.group.members
+        return self.source, self.destination
+
+
+@dataclass(eq=False)
+class Lane:
+    """One rank's part in a lane."""
+
+    membership: Membership
+    rows: Rows  # of the rank's records
+    open_rows: Rows
+    open_seqs: NDArray[np.int64]
+    issued: int  # the number of its latest call
+    shift: int = 0  # added to its own numbers, to match those of the other members
+
+    @property
+    def on_host(self) -> bool:
+        return self.membership.progress is Progress.HOST
+
+    def renumber(self, shift: int) -> None:
+        self.shift, self.issued, self.open_seqs = shift, self.issued + shift, self.open_seqs + shift
+
+    def has_finished(self, seq: int) -> bool:
+        return self.issued >= seq and seq not in self.open_seqs
+
+
+class Standing:
+    """Times are on the job's timeline, unless their name ends in `_ns`."""
+
+    def __init__(self, rank: Rank, offset: float, moment: float | None) -> None:
+        self.rank, self.offset, self.records = rank, offset, rank.records
+        died_at = rank.ending.died_at if rank.ending else None
+        last_known = (died_at or rank.observed_at) - offset
+        self.at = last_known if moment is None else min(last_known, moment)
+        self.dead = died_at is not None and self.at == last_known
+        self.at_ns = int((self.at + offset) * NS)
+        self.issued = self.records["issued_ns"] <= self.at_ns
+        self.issued &= self.records["state"] != State.REJECTED
+        finished_ns = self.records["finished_ns"]
+        self.over = self.issued & (finished_ns > 0) & (finished_ns <= self.at_ns)
+        self.setup_calls = [s for s in rank.setup_calls if s.issued_at - offset <= self.at]
+        self.lanes = self._lanes()
+
+    def time_of(self, ns: int) -> float:
+        return float(ns / NS - self.offset)
+
+    def is_past(self, local_time: float | None) -> bool:
+        return local_time is not None and local_time - self.offset <= self.at
+
+    def is_blocked_in(self, row: int) -> bool:
+        return bool(0 < self.records["blocked_ns"][row] <= self.at_ns)
+
+    def is_stale(self, local_time: float) -> bool:
+        return self.at - (local_time - self.offset) > STALE_AFTER_SECONDS
+
+    @cached_property
+    def open_setup(self) -> SetupCall | None:
+        return next((s for s in self.setup_calls if not self.is_past(s.finished_at)), None)
+
+    @cached_property
+    def active_at(self) -> float:
+        """When a call last began or ended."""
+        latest_ns = max(
+            self.records["issued_ns"].max(where=self.issued, initial=0),
+            self.records["finished_ns"].max(where=self.over, initial=0),
+        )
+        setup_times = (t for s in self.setup_calls for t in (s.issued_at, s.finished_at))
+        times = [latest_ns / NS, *(t for t in setup_times if t and self.is_past(t))]
+        return float(max(self.rank.started_at, *times) - self.offset)
+
+    @cached_property
+    def stopped(self) -> bool:
+        if self.rank.ending is None and self.is_past(self.rank.observed_at):
+            return self.rank.stopped
+        sampled = [s for s in self.rank.samples if self.is_past(s.at)]
+        return bool(sampled) and sampled[-1].state in STOPPED_STATES and not self.dead
+
+    def left_at(self, key: LaneKey | None) -> float | None:
+        """When it gave up its part in the lane, by ending or by teardown."""
+        ending, lane = self.rank.ending, self.lanes.get(LaneKey(key.group)) if key else None
+        times = [ending and ending.at, lane and lane.membership.destroyed_at]
+        if self.open_setup and self.open_setup.function == DESTROY:
+            times.append(self.open_setup.issued_at)
+        past = [t - self.offset for t in times if isinstance(t, float) and self.is_past(t)]
+        return min(past, default=None)
+
+    def released_at(self, long: float) -> float:
+        """When it last came out of a wait of its own that took at least `long` seconds."""
+        began_ns = np.maximum(self.records["issued_ns"], self.records["blocked_ns"])
+        was_long = self.over & (self.records["finished_ns"] - began_ns >= long * NS)
+        times = [self.records["finished_ns"].max(where=was_long, initial=0) / NS]
+        for setup in self.setup_calls:
+            end = setup.finished_at
+            if end and self.is_past(end) and end - setup.issued_at >= long:
+                times.append(end)
+        return float(max(times) - self.offset)
+
+    def _lanes(self) -> dict[LaneKey, Lane]:
+        records, me = self.records, self.rank.rank
+        rows = np.flatnonzero(self.issued)
+        roles = ROLE_CODES[records["op"][rows]]
+        peers = np.where(roles > 0, records["peer"][rows] + 1, 0)
+        codes = records["group"][rows].astype(np.int64) << 30 | roles << 28 | peers
+        order = np.argsort(codes, kind="stable")
+        distinct, starts = np.unique(codes[order], return_index=True)
+        rows_by_code = dict(zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False))
+        for group_id in self.rank.memberships:
+            rows_by_code.setdefault(group_id << 30, rows[:0])
+
+        lanes = {}
+        # In the order of their ids, so that a group adopted anew replaces its older self.
+        for code, lane_rows in sorted(rows_by_code.items()):
+            membership = self.rank.memberships.get(code >> 30, UNDESCRIBED)
+            role, peer = ROLES[code >> 28 & 3], (code & (1 << 28) - 1) - 1
+            ends = {Role.COLLECTIVE: (), Role.SEND: (me, peer), Role.RECV: (peer, me)}[role]
+            open_rows = lane_rows[~self.over[lane_rows]]
+            if self.is_past(membership.destroyed_at):
+                open_rows = open_rows[:0]
+            issued = records["seq"][lane_rows].max(initial=0 if ends else membership.first_seq)
+            lane = Lane(membership, lane_rows, open_rows, records["seq"][open_rows], int(issued))
+            lanes[LaneKey(membership.group, *ends)] = lane
+        return lanes

@@ -1,0 +1,1 @@
+"""Ways to show a `Verdict`. They hold no diagnosis of their own."""

@@ -1,0 +1,91 @@
+"""The report as text: the answer first, and one screen long at any world size."""
+
+import os
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.wording import counted, duration, ranks_named
+from ncclwatch.views.stacks import call_site, trail
+
+WIDTH, HEIGHT = 100, 24
+# Findings shown of each part, and steps in each stack; tried in turn until the report fits.
+DETAIL_LEVELS = ((3, 9), (2, 7), (2, 5), (1, 5), (1, 3))
+LONGEST_TEXT = 3 * WIDTH - 20
+
+
+def render(verdict: Verdict, closing: str | None = None) -> str:
+    for findings, steps in DETAIL_LEVELS:
+        lines = list(_lines(verdict, findings, steps))
+        if len(lines) < HEIGHT:
+            break
+    if verdict.path is not None:
+        lines.append(f"  {closing or 'Traces:'} {shell_path(verdict.path)}")
+    return "\n".join(map(printable, lines)).rstrip()
+
+
+def printable(text: str) -> str:
+    """Paths and exception messages must not be able to steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shell_path(path: Path) -> str:
+    here = Path(os.path.realpath(os.curdir))
+    nearby = here != Path("/") and path != here and path.is_relative_to(here)
+    return shlex.quote(str(path.relative_to(here) if nearby else path))
+
+
+def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[str]:
+    yield from _wrapped(_headline(verdict), indent="")
+    if verdict.evidence:
+        yield ""
+    by_part: dict[str, list[Finding]] = {}
+    for finding in verdict.evidence:
+        by_part.setdefault(finding.part, []).append(finding)
+    for findings in by_part.values():
+        for finding in findings[:most_findings]:
+            yield from _finding(finding, most_steps)
+        if rest := findings[most_findings:]:
+            ranks = {rank for finding in rest for rank in finding.ranks}
+            more = f"{counted(len(rest), 'more place')}, on {ranks_named(ranks)}"
+            yield from _wrapped(f"And {more}; --json lists them all.")
+    if verdict.evidence or verdict.advice:
+        yield ""
+    for number, advice in enumerate(verdict.advice[: most_findings + 1]):
+        yield from _wrapped(f"{'Also' if number else 'Next'}: {advice}")
+    for notice in verdict.notices[: most_findings + 1]:
+        yield from _wrapped(f"Note: {notice}")
+
+
+def _headline(verdict: Verdict) -> str:
+    doubt = f", {verdict.confidence} confidence" if verdict.confidence != "high" else ""
+    label = verdict.kind + ("" if verdict.kind == "unknown" else doubt)
+    headline = f"ncclwatch: {verdict.summary} ({label})."
+    stall = verdict.stall
+    if stall and stall.ongoing and stall.timeout and stall.timeout > stall.seconds:
+        headline += f" Timeout in {duration(stall.timeout - stall.seconds)}."
+    return headline
+
+
+def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
+    whole_trail = finding.part in ("culprit", "helper")
+    steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack)
+    yield from _wrapped(finding.text + (":" if steps and whole_trail else "" if steps else "."))
+    line = "" if whole_trail else "at "
+    for number, step in enumerate(printable(step)[: WIDTH - 10] for step in steps):
+        if number and len(line) + len(step) > WIDTH - 7:
+            yield f"    {line}"
+            line = f"> {step}"
+        else:
+            line += f" > {step}" if number else step
+    if steps:
+        yield f"    {line}"
+
+
+def _wrapped(text: str, indent: str = "  ") -> list[str]:
+    text = printable(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")
+    return textwrap.wrap(
+        text, WIDTH, initial_indent=indent, subsequent_indent="    ", break_on_hyphens=False
+    )
