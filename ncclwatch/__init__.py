@@ -1,0 +1,75 @@
+"""A hang debugger for distributed PyTorch.
+
+Importing it loads nothing heavy: each function imports what it needs.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from ncclwatch.model.errors import EvidenceError
+
+if TYPE_CHECKING:
+    from ncclwatch.model.job import Job
+    from ncclwatch.views.report import Report
+
+__all__ = ["EvidenceError", "analyze", "disable", "enable", "load"]
+
+
+def enable(
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    stall_seconds: float | None = None,
+    ring_calls: int | None = None,
+    spool_dir: str | os.PathLike[str] | None = None,
+    py_spy: str | os.PathLike[str] | None = None,
+) -> None:
+    """Record this process's collectives and watch for hangs. Call it in every rank.
+
+    It works before or after `init_process_group`, does nothing while already enabled, and never
+    raises. A keyword that is left out is read from `NCCLWATCH_<KEYWORD>`.
+
+    Args:
+        dir: The output folder. Default: `./ncclwatch-traces`.
+        stall_seconds: Report a wait after this long, or after a quarter of its group's timeout
+            if that is sooner. Default: 30.
+        ring_calls: How many calls each rank remembers. Default: 16,384.
+        spool_dir: Node-local storage for the live rings. Default: `/dev/shm`, or `/tmp`.
+        py_spy: The py-spy executable. Default: the one installed with ncclwatch.
+    """
+    from ncclwatch.capture import switch
+
+    switch.enable(
+        dir=dir,
+        stall_seconds=stall_seconds,
+        ring_calls=ring_calls,
+        spool_dir=spool_dir,
+        py_spy=py_spy,
+    )
+
+
+def disable() -> None:
+    """Stop recording and remove the hooks. What was recorded is kept."""
+    from ncclwatch.capture import switch
+
+    switch.disable()
+
+
+def load(*paths: str | os.PathLike[str]) -> Job:
+    """Read the evidence of one run: an output folder's newest, a run folder, or trace files.
+
+    Raises:
+        EvidenceError: The paths hold no usable trace.
+    """
+    from ncclwatch.sources.traces import load_traces
+
+    return load_traces(paths)
+
+
+def analyze(*paths: str | os.PathLike[str]) -> Report:
+    """Diagnose what `load` would read. The result prints as the report."""
+    from ncclwatch.diagnosis.engine import diagnose
+    from ncclwatch.views.report import Report
+
+    return Report(**vars(diagnose(load(*paths))))

@@ -1,0 +1,5 @@
+import sys
+
+from ncclwatch.cli.main import main
+
+sys.exit(main())

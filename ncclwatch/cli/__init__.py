@@ -1,0 +1,1 @@
+"""The `ncclwatch` command, with a module for each subcommand."""

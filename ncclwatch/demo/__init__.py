@@ -1,0 +1,1 @@
+"""Faulty training scripts, which `ncclwatch demo` runs as real jobs."""

@@ -1,0 +1,87 @@
+"""Decide what to print about stalls, so that each is told once and a routine one not at all."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ncclwatch.model.frames import Stack, own_frames, telling_frame
+from ncclwatch.model.job import PastStall
+from ncclwatch.model.verdict import Stall, Verdict
+from ncclwatch.model.wording import duration
+from ncclwatch.views.terminal import render
+
+ROUTINE_MARGIN = 1.5
+LATEST_SHARE_OF_TIMEOUT = 0.75
+PLACES_REMEMBERED = 256
+
+
+@dataclass
+class Episode:
+    verdict: Verdict
+    stall: Stall
+    noticed_at: float
+    told: tuple[str, list[int]] | None = None  # the kind and culprits that were printed
+    suspects: set[int] = field(default_factory=set)  # every culprit so far
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self.episode: Episode | None = None
+        self.longest_resolved: dict[Hashable, float] = {}  # by place
+
+    def is_same_stall(self, stall: Stall | None) -> bool:
+        return bool(self.episode and stall and stall.began_at < self.episode.noticed_at)
+
+    def is_news(self, culprits: list[int]) -> bool:
+        """Whether the stall has passed to ranks that were never suspected."""
+        return bool(self.episode and culprits and self.episode.suspects.isdisjoint(culprits))
+
+    def due_at(self) -> float | None:
+        """When a stall that has been passed over in silence stops being routine."""
+        if self.episode is None or self.episode.told:
+            return None
+        stall = self.episode.stall
+        usual = ROUTINE_MARGIN * self.longest_resolved.get(_place(self.episode.verdict), 0.0)
+        return stall.began_at + min(usual, LATEST_SHARE_OF_TIMEOUT * (stall.timeout or math.inf))
+
+    def stalled(self, verdict: Verdict, stall: Stall, now: float) -> str | None:
+        episode = self.episode = self.episode or Episode(verdict, stall, now)
+        episode.verdict = verdict
+        episode.suspects.update(verdict.culprits)
+        answer, due_at = (verdict.kind, verdict.culprits), self.due_at()
+        if episode.told == answer or (due_at is not None and now < due_at):
+            return None
+        episode.told = answer
+        return render(verdict, closing="Full report: ncclwatch analyze")
+
+    def resolved(self, now: float) -> tuple[PastStall, str | None]:
+        episode, self.episode = self.episode, None
+        assert episode is not None
+        verdict, seconds = episode.verdict, now - episode.stall.began_at
+        longest = self.longest_resolved
+        longest[_place(verdict)] = max(seconds, longest.pop(_place(verdict), 0.0))
+        if len(longest) > PLACES_REMEMBERED:
+            del longest[next(iter(longest))]
+
+        frame = telling_frame(_stack_of(verdict, "culprit"))
+        place = f"{frame.place} {frame.function}" if frame else None
+        past = PastStall(episode.stall.began_at, seconds, tuple(verdict.culprits), place)
+        if not episode.told:
+            return past, None
+        return past, (
+            f"ncclwatch: the stall resolved after {duration(seconds)}. Another one at this place"
+            " will be reported only if it lasts much longer."
+        )
+
+
+def _stack_of(verdict: Verdict, part: str) -> Stack:
+    return next((finding.stack for finding in verdict.evidence if finding.part == part), ())
+
+
+def _place(verdict: Verdict) -> Hashable:
+    """Where the culprit's path leaves that of the waiters. What lies deeper varies by sample."""
+    waiter, culprit = _stack_of(verdict, "waiter"), _stack_of(verdict, "culprit")
+    pairs = enumerate(zip(waiter, culprit, strict=False))
+    fork = next((depth for depth, (one, other) in pairs if one != other), len(waiter))
+    branch = [(frame.file, frame.function) for frame in culprit[fork : fork + 2]]
+    return verdict.kind, own_frames(waiter)[-1:], tuple(branch)

@@ -1,0 +1,89 @@
+"""The sidecar's life: follow the ranks in a spool until they are gone, then save and clean up."""
+
+import math
+import select
+import signal
+import time
+from contextlib import suppress
+
+from ncclwatch.sidecar.archive import Archivist, rescue_abandoned_spools
+from ncclwatch.sidecar.inspector import Inspector
+from ncclwatch.sidecar.output import in_background, let_go_of_stderr
+from ncclwatch.sidecar.watched_rank import WatchedRank
+from ncclwatch.trace.header import Pulse
+from ncclwatch.trace.ring import RingFile
+from ncclwatch.trace.spool import Spool, locked
+
+TICK_SECONDS = 0.25
+GRACE_SECONDS = 2.0
+SLOW_SAVE_PATIENCE = 30.0
+
+
+class Watcher:
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+        self.archivist = Archivist(spool)
+        self.inspector = Inspector(spool, self.archivist)
+        self.ranks: dict[RingFile, WatchedRank] = {}
+        self.saved_once = False
+        self.leave_at = math.inf
+
+    def run(self) -> None:
+        # Schedulers signal every process of a job, and the ranks' end is still to be recorded.
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._leave_soon)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+        in_background(lambda: rescue_abandoned_spools(self.spool), patience=0)
+        while time.monotonic() < self.leave_at:
+            if pulses := self._pulses():
+                self.inspector.tick(pulses)
+                self._sleep()
+            elif self._wind_up():
+                return
+        self.archivist.save(GRACE_SECONDS / 2)
+
+    def _leave_soon(self, *_: object) -> None:
+        self.leave_at = min(self.leave_at, time.monotonic() + GRACE_SECONDS)
+        self.archivist.save(0)
+
+    def _pulses(self) -> dict[WatchedRank, Pulse]:
+        """Those of the ranks that are alive and recording."""
+        rings = self.spool.rings()
+        for moved in self.ranks.keys() - set(rings):
+            self.ranks.pop(moved).close()
+        self.ranks = {ring: self.ranks.get(ring) or WatchedRank(ring) for ring in rings}
+        deaths = [rank.check_for_death() for rank in self.ranks.values()]
+        pulses = {}
+        for rank in self.ranks.values():
+            with suppress(FileNotFoundError):
+                if not rank.dead and not (pulse := rank.ring.pulse()).paused:
+                    pulses[rank] = pulse
+        # The first save gives the run its folder. After a death, we may be killed with the rest.
+        if pulses and (any(deaths) or (not self.saved_once and self.spool.get("run"))):
+            self.saved_once = True
+            self.archivist.save(0)
+        return pulses
+
+    def _sleep(self) -> None:
+        """A rank's death wakes us at once, while its exit status can still be read."""
+        deaths = select.poll()
+        for rank in self.ranks.values():
+            if rank.pidfd is not None:
+                deaths.register(rank.pidfd)
+        deaths.poll(TICK_SECONDS * 1000)
+
+    def _wind_up(self) -> bool:
+        """False if a rank has joined or resumed meanwhile."""
+        self.inspector.finish(list(self.ranks.values()))
+        saved_pulses = {ring: ring.pulse() for ring in self.ranks}
+        saving = self.archivist.save(GRACE_SECONDS)
+        if not saving.done.is_set():
+            let_go_of_stderr()
+            saving.done.wait(SLOW_SAVE_PATIENCE)
+        with locked(self.spool.path.parent, patience=0.5):
+            if self._pulses() or saved_pulses != {ring: ring.pulse() for ring in self.ranks}:
+                return False
+            if saving.succeeded:
+                self.spool.remove()
+        return True
