@@ -86,6 +86,7 @@ class CallSites:
         # The id of freed code is reused, and holding on to compiled code would hold its tensors.
         def forget(_: object) -> None:
             self.sites.pop(identity, None)
+            self.code_refs.pop(identity, None)
 
         self.code_refs[identity] = [weakref.ref(frame.f_code, forget) for frame in frames]
         return site

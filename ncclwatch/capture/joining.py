@@ -55,7 +55,9 @@ def _join_late() -> None:
     identity = Identity(dist.get_rank(), dist.get_world_size())
     answers = [_run_so_far(identity)]
     if answers == [None]:
-        store, proposal = distributed_c10d._get_default_store(), Run(new_run_name(), 0)
+        # Without the group's own prefix, it is the store that `on_store` gets.
+        store = distributed_c10d._get_default_store().underlying_store
+        proposal = Run(new_run_name(), 0)
         # On a thread, because the store's host may be the very rank that hangs.
         asker = threading.Thread(
             target=lambda: answers.append(agree_on_run(store, identity.rank, proposal)), daemon=True
@@ -63,8 +65,8 @@ def _join_late() -> None:
         asker.start()
         asker.join(LATE_AGREEMENT_PATIENCE)
     _record_as(identity, launch_hint(distributed_c10d._default_pg_init_method), answers[-1])
-    if state.recorder is not None:
-        state.recorder.channels.match_world(late=True)
+    if state.session is not None:
+        state.session.match_world(late=True)
 
 
 def _run_so_far(identity: Identity) -> Run | None:

@@ -29,7 +29,7 @@ class Monitor:
         self.refreshed_ns = self.stacks_ns = 0
         self.stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
-        self._beat()
+        self.beat()
         self.thread.start()
 
     def stop(self) -> None:
@@ -54,9 +54,9 @@ class Monitor:
         if quiet and now - self.stacks_ns > SLOW_TICK_NS:
             self.stacks_ns = now
             self._note_stacks()
-        self._beat()
+        self.beat()
 
-    def _beat(self) -> None:
+    def beat(self) -> None:
         setups = list(self.setup_log.open.values())
         open_since = [int(setup["issued_at"] * 1e9) for setup in setups]
         open_since.append(self.journal.oldest_open_ns())

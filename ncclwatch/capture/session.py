@@ -61,6 +61,12 @@ class Session:
         self.sidecar_pid = int(spool.get("sidecar") or 0)
         allow_sampling_by(self.sidecar_pid)
 
+    def match_world(self, late: bool = False, timeout: float | None = None) -> None:
+        if self.monitor is not None:
+            self.monitor.recorder.channels.match_world(late, timeout)
+            # The rank may freeze before the next beat, and the sidecar needs its timeouts.
+            self.monitor.beat()
+
     def pause(self, reason: str) -> None:
         monitor, state.recorder = self.monitor, None
         self.stop_monitor()

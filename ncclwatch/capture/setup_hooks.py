@@ -93,8 +93,8 @@ def _begin_timed_call(function: str, arguments: dict[str, Any]) -> Finish | None
     def finish(error: BaseException | None) -> None:
         recorder.nccl.table_writers.discard(writer)
         session.setup_log.end(note_id, error)
-        if state.recorder is not None:
-            state.recorder.channels.match_world(timeout=timeout)
+        if state.session is not None:
+            state.session.match_world(timeout=timeout)
 
     return finish
 

@@ -40,7 +40,7 @@ def _judge_failed(job: Job, offsets: dict[str, float], failures: list[Failure]) 
     if before.stall is None and (killed := killed_together(job, failures)):
         verdict = find_straggler(WaitGraph(job, offsets, moment, _unusually_long_wait(job)))
         if verdict and killed.issuperset(verdict.culprits):
-            return verdict
+            return replace(verdict, confidence="low")
     graph = before if before.stall else WaitGraph(job, offsets)
     return describe_unknown(graph, failures) or describe_healthy(job)
 

@@ -1,5 +1,6 @@
 """Pick the stack that best shows where a rank was during a wait."""
 
+import math
 from dataclasses import dataclass, field
 
 from ncclwatch.diagnosis.activity import Activity, activity_of
@@ -7,9 +8,10 @@ from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.model.calls import Call
 from ncclwatch.model.frames import Stack, own_frames
+from ncclwatch.model.job import NS
 from ncclwatch.model.process import Sample, ThreadSample
 
-# A sample is taken a little before the evidence is read, or is under way when the job fails.
+# A rank is often stuck, and sampled, a little before anyone waits for it.
 SLACK_SECONDS = 1.0
 NO_THREAD = ThreadSample(0, "", ())
 
@@ -26,8 +28,7 @@ class Sighting:
 
 def sight(standing: Standing, wait: Wait) -> Sighting:
     rank = standing.rank
-    began, ended = (t + standing.offset for t in (wait.since, standing.at))
-    samples = [s for s in rank.samples if began - SLACK_SECONDS <= s.at <= ended]
+    samples = _samples_during(standing, wait)
     if not samples:
         interrupted = rank.ending.stack if rank.ending else ()
         return Sighting(interrupted or _last_call_site(standing), current=bool(interrupted))
@@ -48,6 +49,15 @@ def sight(standing: Standing, wait: Wait) -> Sighting:
         helpers=_helpers(sample, thread) if activity.waits_on_helpers else {},
         problem=measured.problem,
     )
+
+
+def _samples_during(standing: Standing, wait: Wait) -> list[Sample]:
+    """Failing those, the first one afterwards, if the rank had still made no call by then."""
+    began, ended = (t + standing.offset for t in (wait.since, standing.at))
+    issued_ns = standing.records["issued_ns"]
+    next_call_at = min(issued_ns[issued_ns > standing.at_ns][:1] / NS, default=math.inf)
+    samples = [s for s in standing.rank.samples if began - SLACK_SECONDS <= s.at < next_call_at]
+    return [sample for sample in samples if sample.at <= ended] or samples[:1]
 
 
 def _thread(sample: Sample, standing: Standing, wait: Wait) -> ThreadSample:

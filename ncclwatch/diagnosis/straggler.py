@@ -57,8 +57,6 @@ def departed_sinks(graph: WaitGraph) -> list[int]:
 
 
 def _confidence(graph: WaitGraph) -> Confidence:
-    if all(wait.seconds < wait.threshold for wait in graph.stalled):
-        return "low"
     in_full_view = not graph.unexplained and not any(wait.unseen for wait in graph.chain)
     return "high" if in_full_view and any(wait.confirmed for wait in graph.stalled) else "medium"
 

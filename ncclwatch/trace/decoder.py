@@ -18,6 +18,7 @@ from ncclwatch.trace.snapshot import Snapshot
 
 T = TypeVar("T")
 OUR_HOOKS = "/ncclwatch/capture/"
+MOMENT_SECONDS = 0.01
 
 
 @contextmanager
@@ -77,6 +78,7 @@ class Decoder:
         last_seen = max([heartbeat_at, *(sample.at for sample in samples)])
         if len(records):
             last_seen = max(last_seen, records["issued_ns"][-1] / NS)
+        unwitnessed_death_at = None if observation["state"] else last_seen + MOMENT_SECONDS
         return Rank(
             rank=int(process["rank"]),
             host=process["host"],
@@ -96,7 +98,7 @@ class Decoder:
             errors=LazyNotes(snapshot.payloads(Note.ERROR), str),
             setup_calls=[self._setup(note, stack) for note in _values(snapshot, Note.SETUP)],
             samples=samples,
-            ending=_ending(snapshot, stack, None if observation["state"] else last_seen),
+            ending=_ending(snapshot, stack, unwitnessed_death_at),
             stopped=observation["state"] in STOPPED_STATES,
             recording_ended=snapshot.note(Note.RECORDING_END),
             damaged_records=damaged,

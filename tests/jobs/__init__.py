@@ -1,0 +1,1 @@
+"""The programs that the tests run as real ranks, one function each."""

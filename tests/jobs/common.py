@@ -1,0 +1,53 @@
+import json
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import ncclwatch
+
+STALL_SECONDS = 1.5
+
+
+def init(timeout=300, backend="gloo"):
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    return dist.get_rank()
+
+
+def start(timeout=300, **options):
+    ncclwatch.enable(**options)
+    return init(timeout)
+
+
+def start_watching(timeout=300, **options):
+    """With a short threshold, and past the uneven start of the ranks."""
+    rank = start(timeout, stall_seconds=STALL_SECONDS, **options)
+    dist.barrier()
+    return rank
+
+
+def my_rank():
+    return int(os.environ["RANK"])
+
+
+def ones(count=4):
+    return torch.ones(count)
+
+
+def report(value):
+    draft = Path(f"draft-{my_rank()}")
+    draft.write_text(json.dumps(value))
+    draft.rename(f"result-{my_rank()}")
+
+
+def hold_until(name="release"):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+
+def backend_count(group=None):
+    group = group or dist.group.WORLD
+    return group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
