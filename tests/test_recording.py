@@ -108,6 +108,7 @@ def test_memory_and_disk_stay_bounded(launch):
     halfway, at_the_end = job.result(0)
     # The notes of one area are held in memory too, and it may have just been emptied.
     assert at_the_end - halfway < 2 * NOTE_AREA_SIZE
+    until(lambda: not job.spools)
     (trace,) = job.output.glob("*/*.trace")
     assert NOTE_AREA_SIZE < trace.stat().st_size < 4_000_000
     oldest, *rest = job.load().ranks[0].calls

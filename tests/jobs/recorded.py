@@ -184,5 +184,7 @@ def churn(rounds):
         exec(compile(source, f"/generated/{name}.py", "exec"))
         if number in (rounds // 2, rounds):
             gc.collect()
-            usage.append(tracemalloc.get_traced_memory()[0])
+            ours = [tracemalloc.Filter(True, f"{ncclwatch.__path__[0]}/*")]
+            blocks = tracemalloc.take_snapshot().filter_traces(ours).traces
+            usage.append(sum(block.size for block in blocks))
     report(usage)
