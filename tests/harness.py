@@ -41,11 +41,6 @@ def findings(verdict, part):
     return [finding for finding in verdict.evidence if finding.part == part]
 
 
-def run_cli(*arguments, **options):
-    command = [sys.executable, "-m", "ncclwatch", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, **options)
-
-
 def sidecars_under(folder):
     """The living sidecars whose spool lies under a test's own folder."""
     return [
@@ -121,12 +116,16 @@ class RunningJob:
         return ncclwatch.load(self.output)
 
 
-def torchrun(script, ranks, *options):
+def torchrun(module, ranks, *options):
     """Run to the end, and return everything that was printed."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     with subprocess.Popen(
-        [*command, *options, script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [*command, *options, "--module", module],
+        cwd=REPOSITORY,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     ) as launcher:
         try:
             return launcher.communicate(timeout=3 * PATIENCE_SECONDS)[0]

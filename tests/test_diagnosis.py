@@ -164,6 +164,15 @@ def test_the_victim_that_timed_out_first_is_not_the_cause():
     assert findings(verdict, "culprit")[0].stack == stack_at("generate")
 
 
+@pytest.mark.parametrize(
+    ("seconds", "error"), [(0.01, "Timed out"), (2, "timed out connecting: Connection refused")]
+)
+def test_an_error_that_only_sounds_like_a_timeout_blames_nobody(seconds, error):
+    script = Script(2).warm_up()
+    script[0].call("all_reduce", script.world, 10, 10 + seconds, error=error)
+    assert answer(script, now=13) == ("unknown", [])
+
+
 def test_a_sample_from_before_the_last_call_is_not_shown_as_the_cause():
     script = waiting_for([1])
     script[1].seen_at(0.5, stack_at("load_dataset"))

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import ncclwatch
 from ncclwatch.model.ops import State
-from tests.harness import REPOSITORY, findings, functions, torchrun
+from tests.harness import findings, functions, torchrun
 
 pytestmark = [
     pytest.mark.gpu,
@@ -17,7 +17,7 @@ pytestmark = [
 
 
 def test_broadcast_hang_on_nccl():
-    log = torchrun(REPOSITORY / "tests/jobs/nccl_broadcast.py", ranks=3)
+    log = torchrun("tests.jobs.nccl_broadcast", ranks=3)
     live = log.index("ncclwatch: rank 0 is holding up 2 ranks")
     assert live < log.index("SeqNum=4, OpType=BROADCAST, NumelIn=112")
 

@@ -15,6 +15,8 @@ LOST_PEER = re.compile(
     r"connect|closed|socket|broken pipe|reset by|(read|write) error|failed to recv|nccl",
     re.IGNORECASE,
 )
+# Gloo also says "timed out" of a connection that was refused, or had already been closed.
+SHORTEST_LIMIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ def _failures(rank: Rank, offset: float) -> Iterator[Failure]:
         if not error or not failed_at or not (TIMEOUT.search(error) or LOST_PEER.search(error)):
             continue
         if carried_on_at < failed_at or error[:100] in fatal_error:
-            waited = failed_at - issued_at if TIMEOUT.search(error) else None
+            waited = failed_at - issued_at
+            timed_out = (
+                TIMEOUT.search(error) and "refused" not in error and waited >= SHORTEST_LIMIT
+            )
             text = f"failed in {name} with {error.splitlines()[0]}"
-            yield Failure(rank.rank, failed_at - offset, text, stack, True, waited)
+            limit = waited if timed_out else None
+            yield Failure(rank.rank, failed_at - offset, text, stack, True, limit)
 
 
 def killed_together(job: Job, failures: list[Failure]) -> set[int]:
