@@ -34,6 +34,8 @@ def observe(program, watched):
         seen = globals()[program]()
     report([seen, [str(warning.message) for warning in warned], random.random(), gc.isenabled()])
     dist.barrier()
+    # Without ncclwatch too, Gloo's teardown can deadlock with a thread that still frees tensors.
+    time.sleep(0.2)
     dist.destroy_process_group()
     sys.exit(3)
 

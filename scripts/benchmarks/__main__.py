@@ -1,0 +1,13 @@
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import hang, recording
+
+with tempfile.TemporaryDirectory() as scratch:
+    os.environ.update(NCCLWATCH_DIR=f"{scratch}/traces", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(OMP_NUM_THREADS="1")
+    print("| What | ncclwatch | Peer |\n|---|---|---|")
+    for measure in (recording.measure, hang.measure):
+        for row in measure(Path(scratch)):
+            print(f"| {' | '.join(row)} |", flush=True)
