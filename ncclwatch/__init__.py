@@ -6,15 +6,18 @@ Importing it loads nothing heavy: each function imports what it needs.
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from ncclwatch.model.errors import EvidenceError
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextlib import AbstractContextManager
+
     from ncclwatch.model.job import Job
     from ncclwatch.views.report import Report
 
-__all__ = ["EvidenceError", "analyze", "disable", "enable", "load"]
+__all__ = ["EvidenceError", "analyze", "disable", "enable", "label", "load"]
 
 
 def enable(
@@ -24,6 +27,8 @@ def enable(
     ring_calls: int | None = None,
     spool_dir: str | os.PathLike[str] | None = None,
     py_spy: str | os.PathLike[str] | None = None,
+    on_hang: Literal["report", "abort"] | None = None,
+    on_verdict: str | Callable[[Any], object] | None = None,
 ) -> None:
     """Record this process's collectives and watch for hangs. Call it in every rank.
 
@@ -37,6 +42,10 @@ def enable(
         ring_calls: How many calls each rank remembers. Default: 16,384.
         spool_dir: Node-local storage for the live rings. Default: `/dev/shm`, or `/tmp`.
         py_spy: The py-spy executable. Default: the one installed with ncclwatch.
+        on_hang: `"abort"` ends the ranks once a hang is proven, after saving the evidence.
+            Default: `"report"`.
+        on_verdict: A shell command, which gets each live verdict as JSON on its standard input,
+            or a function, which is called with it in one rank of each node.
     """
     from ncclwatch.capture import switch
 
@@ -46,6 +55,8 @@ def enable(
         ring_calls=ring_calls,
         spool_dir=spool_dir,
         py_spy=py_spy,
+        on_hang=on_hang,
+        on_verdict=on_verdict,
     )
 
 
@@ -54,6 +65,16 @@ def disable() -> None:
     from ncclwatch.capture import switch
 
     switch.disable()
+
+
+def label(**labels: object) -> AbstractContextManager[None]:
+    """Say where the job is, as in `label(step=12)`, for the verdict to repeat.
+
+    A label stays until it is set again, or to None. Under `with`, it lasts for the block.
+    """
+    from ncclwatch.capture.labels import LabelScope
+
+    return LabelScope(labels)
 
 
 def load(*paths: str | os.PathLike[str]) -> Job:

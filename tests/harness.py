@@ -66,7 +66,7 @@ class RunningJob:
             "ranks": ranks,
             "env": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **env},
         }
-        print(json.dumps(request), file=zygote.stdin, flush=True)
+        os.write(zygote.stdin.fileno(), f"{json.dumps(request)}\n".encode())
         self.pids = [int(self.wait_for_file(f"pid-{rank}")) for rank in self.ranks]
 
     @property
@@ -102,12 +102,21 @@ class RunningJob:
         assert self.exit_codes() == [0] * len(self.ranks), self.log
         return self
 
-    def kill(self):
+    def kill(self, number=signal.SIGKILL):
         living = [r for r in self.ranks if not (self.folder / f"exit-{r}").exists()]
         for rank in living:
             with suppress(ProcessLookupError):
-                os.killpg(self.pids[rank], signal.SIGKILL)
+                os.killpg(self.pids[rank], number)
         self.exit_codes()
+
+    def end_as_a_launcher_would(self):
+        """Wait for the ranks, and send SIGTERM to the rest once one has failed."""
+
+        def codes():
+            return [path.read_text() for path in self.folder.glob("exit-*[0-9]")]
+
+        until(lambda: len(codes()) == len(self.ranks) or set(codes()) - {"0"}, lambda: self.log)
+        self.kill(signal.SIGTERM)
 
     def analyze(self):
         return ncclwatch.analyze(self.output)

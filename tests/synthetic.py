@@ -6,7 +6,7 @@ from ncclwatch.diagnosis.engine import diagnose
 from ncclwatch.model.frames import Frame
 from ncclwatch.model.groups import Group, Membership, Progress
 from ncclwatch.model.job import NS, RECORD, Job, Rank
-from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Role, State
+from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Awaited, Role, State
 from ncclwatch.model.process import Sample, ThreadSample
 
 EPOCH = 1_800_000_000
@@ -29,6 +29,13 @@ class Process:
     def clock(self, at):
         return EPOCH + self.skew + at
 
+    def ns(self, at):
+        return int(self.clock(at) * NS)
+
+    @staticmethod
+    def is_transfer(row):
+        return OPS[row["op"]].role is not Role.COLLECTIVE
+
     def call(self, op, group, at, done=None, **details):
         """`done` is when it finished. Until then a Gloo caller is blocked, unless told not."""
         on_host = group.backend == "gloo"
@@ -50,15 +57,16 @@ class Process:
             "numel_in": numel,
             "numel_out": details.get("numel_out", numel),
             "tag": details.get("tag", 0),
-            "issued_ns": int(self.clock(at) * NS),
-            "blocked_ns": int(self.clock(at) * NS) if blocked else 0,
-            "finished_ns": int(self.clock(done) * NS) if done else 0,
+            "issued_ns": self.ns(at),
+            "blocked_ns": self.ns(at) if blocked else 0,
+            "finished_ns": self.ns(done) if done else 0,
             "group": self.group_ids[group],
             "peer": peer,
             "op": OP_CODES[op],
             "dtype": DTYPES.index(details.get("dtype", "float32")),
             "reduce_op": REDUCE_OPS.index(details.get("reduce_op")),
             "state": details.get("state", state),
+            "awaited": Awaited.AT_ONCE if details.get("blocked", True) else Awaited.NOT_YET,
         }
         self.rows.append(row)
         return row

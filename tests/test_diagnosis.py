@@ -184,12 +184,12 @@ def test_nobody_is_a_straggler_in_a_cycle(backend):
     script = Script(2, backend).warm_up()
     for process in script:
         process.call("all_reduce", script.group([0, 1]), 10)
-    assert answer(script) == ("unknown", [])
+    assert answer(script) == ("deadlock", [0, 1])
 
 
 @BACKENDS
 def test_nobody_is_a_straggler_in_a_call_that_all_entered(backend):
-    assert answer(waiting_for([], backend=backend)) == ("unknown", [])
+    assert answer(waiting_for([], backend=backend)) == ("transport", [])
 
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), max_size=16))

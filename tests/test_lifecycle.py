@@ -109,9 +109,9 @@ def test_a_rank_that_ends_is_recorded_and_is_no_straggler(launch, how, described
     assert ending.describe() == described or ending.exit_code is None
     assert (ending.script_ended_at is None) == how.startswith("SIG")
     verdict = job.analyze()
-    assert (verdict.kind, verdict.culprits) == ("unknown", [])
-    if how == "raise":
-        first = findings(verdict, "failure")[0]
+    assert (verdict.kind, verdict.culprits) == ("exited" if how == "exit" else "crash", [1])
+    if how in ("raise", "SIGSEGV"):
+        first = findings(verdict, "culprit")[0]
         assert (first.ranks, functions(first.stack)[-1]) == ([1], "ends")
 
 

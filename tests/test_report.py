@@ -43,7 +43,8 @@ def test_the_report_of_a_plain_straggler():
         "  Ranks 1-6 have waited 30 s in broadcast #4 (default_pg, root 0, 112 x int64)",
         "    at train.py:1 step",
         "  Rank 0 (node0, pid 1000) finished #3 and has not called #4. It is blocked on a socket,"
-        " at 0% CPU:",
+        " at 0% CPU,",
+        "    not advancing:",
         "    train.py:99 <module> > train.py:205 generate > (2 frames in requests, http)"
         " > readinto",
         "",

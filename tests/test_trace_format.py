@@ -24,6 +24,7 @@ def entry(index, must_stay=False):
         blocked_ns=0,
         finished_ns=0,
         state=State.PENDING,
+        awaited=1,
         issue=issue,
         must_stay=must_stay,
     )

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import weakref
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -53,16 +54,23 @@ def current_frames() -> dict[int, FrameType]:
             gc.enable()
 
 
+def thread_name() -> str:
+    # `current_thread()` would register a foreign thread with `threading` for good.
+    ident = threading.get_ident()
+    names = (thread.name for thread in threading.enumerate() if thread.ident == ident)
+    return next(names, "native thread")
+
+
 class CallSites:
     def __init__(self, notes: NoteWriter) -> None:
         self.notes = notes
         self.sites: dict[int, Site] = {}
         self.code_refs: dict[int, list[weakref.ref[CodeType]]] = {}
 
-    def here(self) -> Site:
+    def here(self, in_backward: bool) -> Site:
         frames = frames_from(sys._getframe(2))
         # On a GPU, backward runs on a thread of the autograd engine, which has no user code on it.
-        if torch._C._current_graph_task_id() != -1 and not any(map(_runs_backward, frames)):
+        if in_backward and not any(map(_runs_backward, frames)):
             callers = list(filter(_runs_backward, current_frames().values()))
             if len(callers) == 1:
                 frames += frames_from(callers[0])

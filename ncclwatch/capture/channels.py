@@ -37,8 +37,9 @@ class Channel:
         self.group = weakref.ref(group)
         self.device = devices[0]
         self.members = list(distributed_c10d._world.pg_group_ranks.get(group, ()))
-        backend = self.backend()
-        name = backend.name().lower()
+        backend, name = self.backend(), "unknown"
+        with suppress(RuntimeError):  # a backend need not have a name
+            name = backend.name().lower()
         self.status_key = nccl_status_key(backend)
         self.is_nccl = self.status_key is not None
         on_cpu = all(device.type == "cpu" for device in devices)

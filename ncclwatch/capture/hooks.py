@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import torch.distributed as dist
 
 from ncclwatch.capture import joining, state
+from ncclwatch.capture.exceptions import intercept_swallowed_errors
 from ncclwatch.capture.kernels import intercept_collectives
 from ncclwatch.capture.nccl_status import turn_on_flight_recorder
 from ncclwatch.capture.setup_hooks import intercept_setup_calls
@@ -21,6 +22,7 @@ def install() -> None:
     installed.enter_context(intercept_collectives())
     installed.enter_context(intercept_waits())
     installed.enter_context(intercept_setup_calls())
+    installed.enter_context(intercept_swallowed_errors())
     joining.on_enable()
 
 

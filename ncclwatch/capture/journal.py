@@ -17,11 +17,14 @@ from ncclwatch.trace.slots import SlotWriter
 if TYPE_CHECKING:
     from ncclwatch.capture.channels import Channel, Lane
 
+NO_BACKWARD = -1
+
 
 class LiveCall:
     """A call while the ring holds it. It refers to no tensor, `Work` or group."""
 
     __slots__ = (
+        *("awaited", "backward"),
         *("blocked_ns", "channel", "finished_ns", "followed", "from_cpp", "index", "issue"),
         *("issued_ns", "lane", "seq", "slot", "splits_id", "stack_id", "state", "thread"),
     )
@@ -31,6 +34,8 @@ class LiveCall:
     blocked_ns: int  # since when a thread has been inside the call or its wait; 0 if none is
     finished_ns: int
     state: int
+    awaited: int
+    backward: int  # the id of the backward pass that issued it
     slot: int
     issue: bytes
     channel: Channel
@@ -53,7 +58,7 @@ class Journal:
         self.notes = NoteWriter(self.memory, header, self._wanted_notes)
         self.kept: dict[Key, None] = {}
         self.open_calls: dict[int, int] = {}  # index to issue time, oldest first
-        self.active_ns = header.started_ns
+        self.active_ns, self.latest_index = header.started_ns, 0
 
     def keep(self, kind: Note, note_id: int, value: Any) -> None:
         """Write a note that stays until it is released."""
@@ -65,7 +70,7 @@ class Journal:
 
     def add(self, call: LiveCall) -> None:
         self.open_calls[call.index] = call.issued_ns
-        self.active_ns = call.blocked_ns
+        self.active_ns, self.latest_index = call.blocked_ns, call.index
         if replaced := self.slots.append(call):
             self.open_calls.pop(replaced.index, None)
 

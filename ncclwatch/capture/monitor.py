@@ -1,5 +1,6 @@
 """The one thread that ncclwatch runs inside a rank."""
 
+import os
 import signal
 import threading
 import time
@@ -8,11 +9,13 @@ from ncclwatch.capture import state
 from ncclwatch.capture.call_sites import current_frames, frames_from, raw_stack
 from ncclwatch.capture.guard import safely
 from ncclwatch.capture.recorder import Recorder
+from ncclwatch.capture.script_end import notice_shutdown
 from ncclwatch.capture.setup_log import SetupLog
+from ncclwatch.capture.verdict_callback import deliver_verdict
+from ncclwatch.model.process import OWN_THREAD
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.notes import Note
 
-THREAD_NAME = "ncclwatch"
 TICK_SECONDS = 0.2
 SLOW_TICK_NS = 900_000_000
 QUIET_BEFORE_STACKS_NS = 500_000_000
@@ -28,7 +31,7 @@ class Monitor:
         self.recorder, self.setup_log, self.journal = recorder, setup_log, recorder.journal
         self.refreshed_ns = self.stacks_ns = 0
         self.stopping = threading.Event()
-        self.thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self.thread = threading.Thread(target=self._run, name=OWN_THREAD, daemon=True)
         self.beat()
         self.thread.start()
 
@@ -47,6 +50,8 @@ class Monitor:
     def _tick(self) -> None:
         now = time.time_ns()
         self.recorder.nccl.poll()
+        notice_shutdown()
+        deliver_verdict()
         if now - self.refreshed_ns > SLOW_TICK_NS:
             self.refreshed_ns = now
             self.recorder.channels.refresh()
@@ -73,11 +78,14 @@ class Monitor:
 
     def _note_stacks(self) -> None:
         known = {thread.ident: thread for thread in threading.enumerate()}
+        # After a fork, `threading` still has the parent's id for the main thread.
+        native_ids = {ident: thread.native_id for ident, thread in known.items()}
+        native_ids[threading.main_thread().ident] = os.getpid()
         threads = [
             {
                 "ident": ident,
                 "name": getattr(known.get(ident), "name", ""),
-                "native_id": getattr(known.get(ident), "native_id", None),
+                "native_id": native_ids.get(ident),
                 "stack": raw_stack(frames_from(frame)),
             }
             for ident, frame in current_frames().items()

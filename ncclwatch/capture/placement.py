@@ -1,5 +1,6 @@
 """Find the spool of this rank's job, and make sure that a sidecar watches it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,9 +34,7 @@ def placed(
         unclaimed = (spool for spool in candidates if not run_id or not spool.get("run"))
         spool = next(of_this_run, None) or next(unclaimed, None)
         if spool is None:
-            output, namespace = str(options.dir), pid_namespace()
-            info = SpoolInfo(hint, namespace, output, options.stall_seconds, options.py_spy)
-            spool = Spool.create(root, info)
+            spool = Spool.create(root, _info(options, hint))
         if run_id:
             spool.set("run", run_id)
         if rank >= 0:
@@ -50,8 +49,23 @@ def placed(
             start_sidecar(spool)
 
 
+def _info(options: Options, hint: str) -> SpoolInfo:
+    command = options.on_verdict if isinstance(options.on_verdict, str) else None
+    return SpoolInfo(
+        hint=hint,
+        namespace=pid_namespace(),
+        output=str(options.dir),
+        stall_seconds=options.stall_seconds,
+        py_spy=options.py_spy,
+        abort=options.on_hang == "abort",
+        command=command,
+        working_folder=os.getcwd() if command else "/",
+    )
+
+
 def _has_room(spool: Spool, hint: str, rank: int) -> bool:
-    """A spool that already has this rank, or no living one, is that of an earlier launch."""
+    """A spool that already has this rank, or whose job is over, is that of an earlier launch."""
     if spool.info.hint != hint or spool.get(f"rank-{rank}") is not None:
         return False
-    return any(ring.process_alive() for ring in spool.rings())
+    still_starting = spool.is_watched() and not spool.get("run")
+    return still_starting or any(ring.process_alive() for ring in spool.rings())

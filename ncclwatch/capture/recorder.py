@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import ProcessGroup, Work
 
-from ncclwatch.capture.call_sites import CallSites
+from ncclwatch.capture.call_sites import CallSites, thread_name
 from ncclwatch.capture.channels import Channel, Channels
-from ncclwatch.capture.journal import Journal, LiveCall
+from ncclwatch.capture.exceptions import ExceptionLog
+from ncclwatch.capture.guard import describe
+from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.capture.nccl_status import NcclStatus
 from ncclwatch.capture.signatures import Signature, tensors_at
 from ncclwatch.capture.waits import Waits
-from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, State
+from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, Awaited, State
+from ncclwatch.model.symptoms import NETWORK
 from ncclwatch.trace.header import seal
 from ncclwatch.trace.notes import Note, content_id, encode
 from ncclwatch.trace.slots import ISSUE
@@ -32,6 +35,7 @@ class Recorder:
         self.sites = CallSites(journal.notes)
         self.waits = Waits(journal)
         self.nccl = NcclStatus(journal)
+        self.exceptions = ExceptionLog(journal)
         self.threads = threading.local()
 
     def issue(self, signature: Signature, args: tuple[Any, ...]) -> LiveCall | None:
@@ -53,12 +57,14 @@ class Recorder:
         reduce_op = 0 if signature.reduce_op is None else _reduce_code(args[signature.reduce_op])
 
         call = LiveCall()
-        site = self.sites.here()
+        call.backward = torch._C._current_graph_task_id()
+        site = self.sites.here(call.backward != NO_BACKWARD)
         call.channel, call.stack_id, call.from_cpp = channel, site.key[1], site.from_cpp
         call.thread, call.splits_id = self._thread(), self._splits(signature, args)
         call.state, call.finished_ns, call.followed = State.PENDING, 0, False
         call.issued_ns = call.blocked_ns = time.time_ns()
-        call.index = next(self.indexes)
+        call.index, call.awaited = next(self.indexes), Awaited.AT_ONCE
+        self.exceptions.note_handled(call.index)
         if signature.is_collective:
             lane = channel.collectives
             _settle_count(channel)
@@ -80,7 +86,7 @@ class Recorder:
 
     def launched(self, call: LiveCall, signature: Signature, result: Any) -> None:
         channel = call.channel
-        call.lane.latest = call
+        previous, call.lane.latest = call.lane.latest, call
         if not signature.returns_work:
             self.journal.close(call, State.FINISHED)
             return
@@ -98,7 +104,7 @@ class Recorder:
         # From torch 2.8, a synchronous NCCL call has no work.
         work = Work.unbox(result[-1] if type(result) is tuple else result)
         if work is not None:
-            self.waits.expect(call, work)
+            self.waits.expect(call, work, previous)
         self.journal.slots.update(call)
 
     def launch_failed(self, call: LiveCall, error: BaseException) -> None:
@@ -107,7 +113,8 @@ class Recorder:
         if channel.is_nccl and lane is channel.collectives:
             rejected = _settle_count(channel) < call.seq
         else:
-            rejected = time.time_ns() - call.issued_ns < LONGEST_REJECTION_NS
+            at_once = time.time_ns() - call.issued_ns < LONGEST_REJECTION_NS
+            rejected = at_once and not NETWORK.search(describe(error))
             if rejected:
                 lane.count -= 1
         if not rejected:
@@ -117,9 +124,7 @@ class Recorder:
     def _thread(self) -> int:
         ident = threading.get_ident()
         if not vars(self.threads) or (Note.THREAD, ident) not in self.journal.notes.stored:
-            # `current_thread()` would register a foreign thread with `threading` for good.
-            names = (thread.name for thread in threading.enumerate() if thread.ident == ident)
-            self.journal.notes.put(Note.THREAD, ident, next(names, "native thread"))
+            self.journal.notes.put(Note.THREAD, ident, thread_name())
             self.threads.named = True
         return ident
 

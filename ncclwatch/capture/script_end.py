@@ -4,11 +4,11 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
-import traceback
 
 from ncclwatch.capture import state
-from ncclwatch.capture.call_sites import raw_frame
+from ncclwatch.capture.exceptions import traceback_of
 from ncclwatch.capture.guard import describe, safely
 from ncclwatch.capture.waits import callbacks, let_callbacks_finish
 from ncclwatch.trace.notes import Note
@@ -22,6 +22,12 @@ def watch_script_end() -> None:
     if multiprocessing.parent_process() is not None:
         # A forked worker never runs `atexit`, and no worker shows it the exception.
         multiprocessing.util.Finalize(None, safely, (_note_worker_end,), exitpriority=100)
+
+
+def notice_shutdown() -> None:
+    """Python joins threads and runs later exit handlers before ours, and either can hang."""
+    if getattr(threading, "_SHUTTING_DOWN", False):
+        _note_end(getattr(sys, "last_value", None))
 
 
 def _at_exit() -> None:
@@ -43,10 +49,9 @@ def _note_end(error: BaseException | None) -> None:
         return
     note: dict[str, object] = {"at": time.time()}
     if error is not None:
-        frames = traceback.walk_tb(error.__traceback__)
-        note["stack"] = [raw_frame(frame.f_code, line) for frame, line in frames]
-        note["exception"] = describe(error)
+        note |= {"stack": traceback_of(error), "exception": describe(error)}
     session.journal.keep(Note.SCRIPT_END, 0, note)
+    session.journal.active_ns = time.time_ns()
 
 
 # The threads that would run them do not survive a fork.

@@ -9,8 +9,10 @@ from itertools import count
 import torch
 
 from ncclwatch.capture import state
+from ncclwatch.capture.fatal_signals import leave_fatal_signals, watch_fatal_signals
 from ncclwatch.capture.identity import Identity, Run
 from ncclwatch.capture.journal import Journal
+from ncclwatch.capture.labels import write_labels
 from ncclwatch.capture.monitor import Monitor
 from ncclwatch.capture.placement import placed
 from ncclwatch.capture.recorder import Recorder
@@ -27,7 +29,7 @@ class Session:
     def __init__(self, options: Options, identity: Identity, hint: str, run: Run | None) -> None:
         self.options, self.identity, self.hint, self.run = options, identity, hint, run
         self.ring_name = RingFile.name_for_this_process()
-        self.channel_ids, self.call_indexes = count(1), count(1)
+        self.channel_ids, self.call_indexes, self.label_ids = count(1), count(1), count(1)
         self.monitor: Monitor | None = None
         self.sidecar_pid = 0
         with placed(options, hint, identity.rank, run and run.id) as self.spool:
@@ -53,10 +55,12 @@ class Session:
                 self.journal.copy_to(draft)
                 draft.rename(spool.path / self.ring_name)
             self.spool = spool
+            watch_fatal_signals(spool.path / self.ring_name)
             if state.recorder is None:
                 self.journal.keep(Note.RECORDING_END, 0, None)
                 state.recorder = Recorder(self.journal, self.channel_ids, self.call_indexes)
                 self.monitor = Monitor(state.recorder, self.setup_log)
+                write_labels()
         state.recorder.channels.generation = self.run.generation if self.run else 0
         self.sidecar_pid = int(spool.get("sidecar") or 0)
         allow_sampling_by(self.sidecar_pid)
@@ -70,6 +74,7 @@ class Session:
     def pause(self, reason: str) -> None:
         monitor, state.recorder = self.monitor, None
         self.stop_monitor()
+        leave_fatal_signals()
         self.journal.keep(Note.RECORDING_END, 0, reason)
         self.journal.beat(Pulse(heartbeat_ns=time.time_ns(), paused=True))
         self.journal.open_calls.clear()
@@ -84,6 +89,7 @@ class Session:
     def leave_in_child(self) -> None:
         """After a fork: the ring is the parent's, and the sidecar may want our stack."""
         self.journal.memory.close()
+        leave_fatal_signals()
         allow_sampling_by(self.sidecar_pid)
 
     def _describe_process(self) -> None:

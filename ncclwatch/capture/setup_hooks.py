@@ -87,6 +87,7 @@ def _begin_timed_call(function: str, arguments: dict[str, Any]) -> Finish | None
     writer = object()
     recorder.nccl.table_writers.add(writer)
     if function == DESTROY:
+        recorder.exceptions.note_handled()
         # Whatever drops a Gloo group last may hold the GIL while it joins the group's threads.
         let_callbacks_finish(patience=1.0)
 

@@ -12,5 +12,6 @@ if TYPE_CHECKING:
 options: Options | None = None  # set while enabled
 session: Session | None = None  # set once this process is a rank; it outlives disable()
 recorder: Recorder | None = None  # set while calls are being recorded
+labels: dict[str, str] = {}
 inherited_world = False  # forked from a rank, whose groups are not ours
 broken = False  # an error of ours has ended the recording

@@ -9,8 +9,8 @@ from typing import Any
 from torch._C._distributed_c10d import Work
 
 from ncclwatch.capture.guard import safely
-from ncclwatch.capture.journal import Journal, LiveCall
-from ncclwatch.model.ops import State
+from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
+from ncclwatch.model.ops import Awaited, State
 
 # Unwrapped, because this module is loaded before any hook is in place.
 get_future = Work.get_future
@@ -42,11 +42,16 @@ class Waits:
         self.journal = journal
         self.calls: dict[int, LiveCall] = {}  # by the address of their work
 
-    def expect(self, call: LiveCall, work: Any) -> None:
+    def expect(self, call: LiveCall, work: Any, previous: LiveCall | None) -> None:
         if len(self.calls) > 2 * len(self.journal.slots.owners):
             known = list(self.calls.items())
             self.calls = dict(known[len(known) // 2 :])
         self.calls[address_of(work)] = call
+        call.awaited = Awaited.LATER if call.from_cpp else Awaited.NOT_YET
+        same_pass = previous is not None and previous.backward == call.backward != NO_BACKWARD
+        if same_pass and previous is not None and previous.awaited == Awaited.LATER:
+            previous.awaited = Awaited.WITH_NEXT
+            self.journal.slots.update(previous)
         # Only for torch's own C++, which frees the GIL while it waits. A callback needs the GIL,
         # so it would deadlock an extension that does not.
         if call.from_cpp and call.channel.on_host:
@@ -58,6 +63,9 @@ class Waits:
         if call is None or call.finished_ns:
             return None
         call.blocked_ns = time.time_ns()
+        if call.awaited != Awaited.AT_ONCE:
+            is_latest = call.index == self.journal.latest_index
+            call.awaited = Awaited.AT_ONCE if is_latest else Awaited.LATER
         if call.channel.on_host:
             call.state = State.PENDING
         if not self.journal.slots.update(call):
@@ -83,8 +91,10 @@ class Waits:
     def future_taken(self, work: Any, future: Any) -> None:
         """The caller will wait on the future instead, as DDP's communication hooks do."""
         call = self.calls.get(address_of(work))
-        if call and call.channel.on_host and not call.followed and not call.finished_ns:
-            self._follow(call, future)
+        if call and not call.followed and not call.finished_ns:
+            call.awaited = call.awaited or Awaited.LATER
+            if call.channel.on_host:
+                self._follow(call, future)
             self.journal.slots.update(call)
 
     def _unblock(self, call: LiveCall) -> None:

@@ -1,1 +1,1 @@
-"""Faulty training scripts, which `ncclwatch demo` runs as real jobs."""
+"""Short training scripts with one fault each, which `ncclwatch demo` runs as real jobs."""

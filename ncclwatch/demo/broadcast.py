@@ -1,17 +1,12 @@
-"""The shape of a GRPO step: rank 0 asks a server for completions and broadcasts them.
-
-The server accepts the second request and never answers it.
-"""
+"""The shape of a GRPO step: rank 0 asks a server for completions and broadcasts them."""
 
 import socket
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-import ncclwatch
+from ncclwatch.demo.stage import join, scenario
 
-TIMEOUT_SECONDS = 20
 COMPLETIONS = 112
 
 
@@ -30,17 +25,10 @@ def share_completions(step: int) -> torch.Tensor:
     return completions
 
 
-def main() -> None:
-    dist.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT_SECONDS))
-    dist.barrier()
+@scenario("straggler", [0], ranks=7, timeout=20)
+def broadcast(rank: int) -> None:
+    """A server never answers rank 0, whose broadcast the others wait in."""
+    join()
     for step in (1, 2):
         rewards = share_completions(step).float()
         dist.all_reduce(rewards)
-        if dist.get_rank() == 0:
-            print(f"train: step {step} done; collectives time out after {TIMEOUT_SECONDS} s")
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    ncclwatch.enable()
-    main()

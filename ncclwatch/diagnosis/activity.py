@@ -16,6 +16,7 @@ class Activity(NamedTuple):
     advice: str  # may name {rank} and {place}
     live_advice: str = ""  # for while the process exists; may name {pid}
     waits_on_helpers: bool = False  # its threads or child processes may hold the answer
+    is_lock: bool = False  # another thread of the rank may be what it waits for
 
     @property
     def needs_no_stack(self) -> bool:
@@ -34,9 +35,14 @@ def _called(thread: ThreadSample, libraries: set[str]) -> bool:
     return False
 
 
-def _is_busy(sample: Sample, thread: ThreadSample) -> bool:
+def is_busy(sample: Sample, thread: ThreadSample) -> bool:
     cpu = sample.cpu if thread.cpu is None else thread.cpu
     return cpu is not None and cpu >= BUSY_CPU
+
+
+def _inside(pattern: str) -> Callable[[Sample, ThreadSample], bool]:
+    """Whether any frame, written as `file:function`, matches."""
+    return lambda _, thread: any(re.search(pattern, f"{f.file}:{f.function}") for f in thread.stack)
 
 
 ACTIVITIES = (
@@ -47,14 +53,44 @@ ACTIVITIES = (
         "Detach the debugger, or resume it with `kill -CONT {pid}`.",
     ),
     Activity(
-        lambda _, thread: any(
-            frame.file.endswith("/dataloader.py") and frame.function.endswith("_get_data")
-            for frame in thread.stack
+        _inside(r"/(pdb|bdb)\.py:|/(pydevd|debugpy|ipdb)/.*:.*wait_suspend"),
+        "at a debugger's prompt",
+        "Remove the breakpoint at {place}, or use torch.distributed.breakpoint().",
+    ),
+    Activity(
+        _inside(
+            r"/torch/serialization\.py:|/distributed/checkpoint/|/safetensors/"
+            r"|[:.]_?(save|load)_(checkpoint|pretrained|state)$"
         ),
+        "writing or reading a checkpoint",
+        "Check the storage behind {place}. If it is merely slow, raise the group's timeout, or"
+        " save with torch.distributed.checkpoint.async_save.",
+    ),
+    Activity(
+        _inside(
+            r"/torch/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|codecache|async_compile)\.py:"
+            r"|/triton/(compiler|runtime/autotuner)|/torch/utils/(cpp_extension|file_baton)\.py:"
+        ),
+        "compiling",
+        "Warm the compiler's cache, or raise the group's timeout. If only {rank} compiles at"
+        " {place}, TORCH_LOGS=recompiles says why; an extension may wait on a stale lock file.",
+    ),
+    Activity(
+        _inside(r"/dataloader\.py:.*_get_data$"),
         "waiting for a data loader worker",
         "Find out why no batch comes at {place}. With num_workers=0, the same code"
         " runs in the rank itself.",
         waits_on_helpers=True,
+    ),
+    Activity(
+        _inside(r"/torch/utils/data/"),
+        "loading data",
+        "Look at the dataset's code at {place}, and at the storage that it reads.",
+    ),
+    Activity(
+        lambda sample, thread: sample.state == "D" and not is_busy(sample, thread),
+        "in uninterruptible I/O, waiting for a disk or a driver",
+        "Check the file system or device behind {place}.",
     ),
     Activity(
         lambda sample, _: sample.frozen,
@@ -64,8 +100,8 @@ ACTIVITIES = (
         waits_on_helpers=True,
     ),
     Activity(
-        _is_busy,
-        "busy",
+        is_busy,
+        "busy computing",
         "If the work at {place} is meant to take this long, raise the group's timeout or share"
         " the work out. If not, look for a loop that never ends.",
     ),
@@ -79,11 +115,6 @@ ACTIVITIES = (
         " its own. A longer group timeout will not help.",
     ),
     Activity(
-        lambda sample, _: sample.state == "D",
-        "waiting for a disk or a driver",
-        "Check the file system or device behind {place}.",
-    ),
-    Activity(
         lambda _, thread: _sleeps_in(thread, "nanosleep"),
         "asleep",
         "Find out what the sleep at {place} waits for, and why only {rank} got there.",
@@ -93,9 +124,10 @@ ACTIVITIES = (
             _called(thread, {"threading", "queue", "concurrent", "multiprocessing", "subprocess"})
             or _sleeps_in(thread, "futex|do_wait")
         ),
-        "waiting for a lock, a thread or a child process",
+        "waiting for a lock, a queue, a thread or a child process",
         "Find out what the call at {place} waits for.",
         waits_on_helpers=True,
+        is_lock=True,
     ),
     Activity(
         lambda sample, _: sample.cpu is not None,

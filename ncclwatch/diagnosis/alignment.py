@@ -7,12 +7,16 @@ SIGNATURE = ["op", "peer", "numel_in", "dtype"]
 Parts = dict[Standing, Lane]
 
 
-def align(key: LaneKey, parts: Parts) -> bool:
-    """Renumber the parts if they need it. False if their numbers cannot be compared."""
+def counts_alike(key: LaneKey, parts: Parts) -> bool:
     memberships = [lane.membership for lane in parts.values()]
     exact = [m.exact_collectives if key.is_collective else m.exact_sends for m in memberships]
     starts = {(m.first_seq, is_exact) for m, is_exact in zip(memberships, exact, strict=True)}
-    if all(exact) or len(starts) == 1:
+    return all(exact) or len(starts) == 1
+
+
+def align(key: LaneKey, parts: Parts) -> bool:
+    """Renumber the parts if they need it. False if their numbers cannot be compared."""
+    if counts_alike(key, parts):
         return True
     if not key.is_collective or not all(lane.on_host for lane in parts.values()):
         return False

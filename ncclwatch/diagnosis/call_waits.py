@@ -7,7 +7,8 @@ import numpy as np
 from ncclwatch.diagnosis.positions import Positions
 from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
 from ncclwatch.diagnosis.wait import Wait
-from ncclwatch.model.ops import NO_PEER, State
+from ncclwatch.model.ops import NO_PEER, Awaited, State
+from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.thresholds import stall_threshold
 
 
@@ -59,11 +60,23 @@ def _numbered_wait(
     place = min(places)
     seq = int(lane.open_seqs[place])
     meeting = positions.meeting(key, seq)
-    if meeting.holders == {standing.rank.rank}:
+    me, row = standing.rank.rank, int(lane.open_rows[place])
+    if meeting.holders == {me} or (not meeting.holders and me in meeting.busy):
         return None  # it is only queued behind this rank's own earlier work
-    wait = _wait(standing, key, int(lane.open_rows[place]), confirmed is not None)
-    wait.seq, wait.holders, wait.unseen = seq, meeting.holders, meeting.unseen
-    wait.soft = confirmed is None and (lane.on_host or not meeting.absent)
+    left_open = not lane.on_host and standing.records["awaited"][row] == Awaited.NOT_YET
+    if left_open and not key.is_collective:
+        return None  # a transfer that is merely posted
+    wait = _wait(standing, key, row, confirmed is not None)
+    wait.seq, wait.holders, wait.unseen = seq, meeting.holders or meeting.busy, meeting.unseen
+    if meeting.holders:
+        wait.soft = left_open or me in meeting.holders or (confirmed is None and lane.on_host)
+    else:
+        # The call could not begin before its last member came.
+        wait.since = wait.since if meeting.unseen else max(wait.since, meeting.entered_at)
+        wait.soft = confirmed is None
+    if not lane.on_host:
+        # Only a call that its rank awaited at once is sure to keep that rank's later ones back.
+        wait.certain = standing.records["awaited"][row] == Awaited.AT_ONCE
     return wait
 
 
@@ -129,7 +142,7 @@ def _last_advance_ns(standing: Standing, key: LaneKey, row: int, confirmed: bool
         return int(later["issued_ns"].max(where=standing.issued[row:], initial=0))
     done = standing.over[row:] & (later["state"] == State.FINISHED)
     # A thread that listens for messages may sit in a receive for as long as the job runs.
-    listener = not key.is_collective and standing.rank.threads.get(record["thread"]) != "MainThread"
+    listener = not key.is_collective and standing.thread_of(row) != MAIN_THREAD
     if not listener:
         done &= later["thread"] == record["thread"]
     return int(later["finished_ns"].max(where=done, initial=record["issued_ns"]))

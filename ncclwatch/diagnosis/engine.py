@@ -1,55 +1,132 @@
-"""Judge a job: build its wait-for graph, and ask each kind of fault in turn."""
+"""Judge a job: ask each kind of fault in turn, the earliest cause first."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from ncclwatch.diagnosis.clocks import clock_offsets
-from ncclwatch.diagnosis.failures import Failure, failures_in, killed_together
+from ncclwatch.diagnosis.crash import crashes_in, describe_crash, unwinding_into
+from ncclwatch.diagnosis.deadlock import find_deadlock
+from ncclwatch.diagnosis.disagreements import Disagreement, first_disagreement
+from ncclwatch.diagnosis.exited import find_exited
+from ncclwatch.diagnosis.failures import failures_in, first_of_each_rank, was_aborted_by_backend
 from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, find_transport
 from ncclwatch.diagnosis.healthy import describe_healthy
-from ncclwatch.diagnosis.straggler import find_straggler
+from ncclwatch.diagnosis.merging import followed_by, together
+from ncclwatch.diagnosis.mismatch import describe_divergence, describe_mismatch, divergence_behind
+from ncclwatch.diagnosis.scene import Scene
+from ncclwatch.diagnosis.slow import judge_pace
+from ncclwatch.diagnosis.standing import Standing
+from ncclwatch.diagnosis.startup import find_startup
+from ncclwatch.diagnosis.straggler import find_straggler, find_straggler_of_killed_job
 from ncclwatch.diagnosis.unknown import describe_unknown
-from ncclwatch.model.job import NS, Job
-from ncclwatch.model.ops import State
+from ncclwatch.model.job import Job
+from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Verdict
 
-JUST_BEFORE = 1e-3
-SHORTEST_HANG_SECONDS = 2.0
-UNUSUAL_WAIT_FACTOR = 3
+JUST_BEFORE = 5e-6
 
 
 def diagnose(job: Job) -> Verdict:
-    offsets = clock_offsets(job)
-    failures = failures_in(job, offsets)
-    verdict = _judge_failed(job, offsets, failures) if failures else judge(WaitGraph(job, offsets))
-    return replace(verdict, path=job.path, notices=job.notices)
+    return Case(job).verdict
 
 
-def judge(graph: WaitGraph) -> Verdict:
-    return find_straggler(graph) or describe_unknown(graph, []) or describe_healthy(graph.job)
+class Case:
+    """
+    Attributes:
+        stalled: The job just before its first failure, or as last seen, at its own thresholds.
+        blocked: The same moment, with the short threshold that is enough for a proof.
+        fallen: Each rank just before its own first failure, with every wait however short.
+    """
 
+    def __init__(self, job: Job) -> None:
+        self.job, self.offsets = job, clock_offsets(job)
+        self.failures = failures_in(job, self.offsets)
+        self.crashes = crashes_in(job, self.failures)
+        first = self.failures[0] if self.failures else None
+        moments = dict.fromkeys(job.ranks, first.at - JUST_BEFORE) if first else None
+        # A call that ran out of its own time limit was a stall, however short the limit.
+        patience = 0.9 * ((first and first.timed_out_after) or float("inf"))
+        self.stalled = WaitGraph(Scene(job, self.offsets, moments), patience)
+        self.blocked = WaitGraph(self.stalled.scene, min(patience, PROOF_SECONDS))
 
-def _judge_failed(job: Job, offsets: dict[str, float], failures: list[Failure]) -> Verdict:
-    """The earliest cause wins, so look at the job as it was just before anything failed."""
-    first = failures[0]
-    moment = first.at - JUST_BEFORE
-    # A call that ran out of its own time limit was a stall, however short the limit.
-    patience = 0.9 * (first.timed_out_after or float("inf"))
-    before = WaitGraph(job, offsets, moment, patience)
-    if verdict := find_straggler(before):
-        return verdict
-    if before.stall is None and (killed := killed_together(job, failures)):
-        verdict = find_straggler(WaitGraph(job, offsets, moment, _unusually_long_wait(job)))
-        if verdict and killed.issuperset(verdict.culprits):
-            return replace(verdict, confidence="low")
-    graph = before if before.stall else WaitGraph(job, offsets)
-    return describe_unknown(graph, failures) or describe_healthy(job)
+    @cached_property
+    def fallen(self) -> WaitGraph:
+        if not self.failures:
+            return self.blocked
+        firsts = first_of_each_rank(self.failures).items()
+        moments = {rank: f.at - JUST_BEFORE for rank, f in firsts if not f.after_clean_end}
+        return WaitGraph(Scene(self.job, self.offsets, moments), patience=0)
 
+    @cached_property
+    def disagreement(self) -> Disagreement | None:
+        found = first_disagreement(self.fallen.scene)
+        # What ranks call after a failure says nothing of its cause.
+        return found if found and all(found.at <= f.at for f in self.failures[:1]) else None
 
-def _unusually_long_wait(job: Job) -> float:
-    """For a job that was killed before the threshold: a wait far beyond any that it got over."""
-    longest_ns = 0
-    for rank in job.ranks.values():
-        finished = rank.records[rank.records["state"] == State.FINISHED]
-        took_ns = finished["finished_ns"] - finished["issued_ns"]
-        longest_ns = max(longest_ns, int(took_ns.max(initial=0)))
-    return max(SHORTEST_HANG_SECONDS, UNUSUAL_WAIT_FACTOR * longest_ns / NS)
+    @cached_property
+    def verdict(self) -> Verdict:
+        verdict = (
+            self._mismatch()
+            or self._crash(only_if_unprovoked=True)
+            or self._hang()
+            or self._crash(only_if_unprovoked=False)
+            or find_startup(self.stalled, self.failures)
+            or find_broken_connection(self.fallen, self.failures)
+            or find_straggler_of_killed_job(self.stalled, self.failures)
+            or describe_unknown(self.stalled, self.failures)
+            or judge_pace(self.stalled.scene, describe_healthy(self.job))
+        )
+        return replace(verdict, path=self.job.path, notices=self.job.notices)
+
+    def _mismatch(self) -> Verdict | None:
+        if (found := self.disagreement) is None:
+            return None
+        if crash := self._unwinding(found.rows.items()):
+            return crash
+        mismatch = describe_mismatch(self.fallen, found, self.failures)
+        later = None if mismatch.stall else self._hang() or self._crash(only_if_unprovoked=True)
+        return followed_by(mismatch, later)
+
+    def _crash(self, only_if_unprovoked: bool) -> Verdict | None:
+        """Watchdogs and launchers end ranks because of a hang, and so can a waiter's own timer."""
+        if not self.crashes:
+            return None
+        first = self.crashes[0]
+        waited = any(wait.rank == first.rank for wait in self.stalled.stalled)
+        killed = first.ending is not None and first.ending.from_outside
+        may_follow = waited or killed or first.after_clean_end or was_aborted_by_backend(first)
+        if only_if_unprovoked and may_follow:
+            return None
+        if waited and self.stalled.stall:
+            return None
+        return describe_crash(self.fallen, self.crashes, self.failures)
+
+    def _hang(self) -> Verdict | None:
+        exited = find_exited(self.fallen, self.failures)
+        proof = find_deadlock(self.blocked)
+        deadlock = proof if proof and proof.proven else find_deadlock(self.stalled)
+        straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
+        found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
+        if not found:
+            return find_transport(self.stalled, self.failures)
+        hang = together(found)
+        graph = self.fallen if exited else self.blocked
+        in_cycle = (w for w in graph.chain if deadlock and w.rank in deadlock.culprits)
+        calls = ((w.waiter, w.source) for w in in_cycle if isinstance(w.source, int))
+        if crash := self._unwinding(calls):
+            return crash
+        divergence = divergence_behind(graph)
+        if divergence and divergence.is_minority and divergence.ranks != hang.culprits:
+            return followed_by(describe_divergence(divergence), hang)
+        return replace(hang, evidence=[*hang.evidence, divergence.finding]) if divergence else hang
+
+    def _unwinding(self, calls: Iterable[tuple[Standing, int]]) -> Verdict | None:
+        """A call from a `finally` block is out of place because of the exception before it."""
+        raised = [failure for call in calls if (failure := unwinding_into(*call))]
+        if not raised:
+            return None
+        stall = self.blocked.stall
+        crash = describe_crash(self.fallen, raised, self.failures)
+        return replace(crash, stall=stall, proven=bool(stall and stall.ongoing))

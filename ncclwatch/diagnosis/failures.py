@@ -1,21 +1,23 @@
-"""What went wrong first. Whatever follows it may be a mere consequence."""
+"""What went wrong, and when. Whatever follows the first failure may be a mere consequence."""
 
 import re
+import signal
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from ncclwatch.model.calls import DESTROY
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import State
+from ncclwatch.model.process import Ending, Origin, Raised
+from ncclwatch.model.symptoms import BROKEN_GPU, TIMEOUT, is_about_peers, is_echo
+from ncclwatch.model.verdict import Finding
+from ncclwatch.model.wording import agree, ranks_named, sentence
 
-TIMEOUT = re.compile(r"timed? ?out|failed to pass monitoredBarrier", re.IGNORECASE)
-LOST_PEER = re.compile(
-    r"connect|closed|socket|broken pipe|reset by|(read|write) error|failed to recv|nccl",
-    re.IGNORECASE,
-)
-# Gloo also says "timed out" of a connection that was refused, or had already been closed.
+# A call that says "timed out" sooner than this found its connection already broken.
 SHORTEST_LIMIT = 0.5
 
 
@@ -25,23 +27,72 @@ class Failure:
     at: float  # on the job's timeline
     text: str  # follows the rank's name
     stack: Stack
-    in_a_call: bool
+    echo: bool  # the backend's word that a peer is gone or late
+    call: str | None = None  # the op or function that failed
     timed_out_after: float | None = None
+    exception: str | None = None
+    ending: Ending | None = None
+
+    @property
+    def after_clean_end(self) -> bool:
+        """The script ended well, and then something killed the process."""
+        ending = self.ending
+        if ending is None or ending.exception or not ending.script_ended_at:
+            return False
+        return (ending.exit_code or 0) < 0
 
 
 def failures_in(job: Job, offsets: dict[str, float]) -> list[Failure]:
     """Earliest first."""
-    found = (f for rank in job.ranks.values() for f in _failures(rank, offsets[rank.host]))
+    found: list[Failure] = []
+    for rank in job.ranks.values():
+        found += [*_own_end(rank, offsets[rank.host]), *_failed_calls(rank, offsets[rank.host])]
     return sorted(found, key=lambda failure: failure.at)
 
 
-def _failures(rank: Rank, offset: float) -> Iterator[Failure]:
-    ending = rank.ending
-    if ending is not None and not ending.clean and rank.recording_ended is None:
-        yield Failure(rank.rank, ending.at - offset, ending.describe(), ending.stack, False)
-    fatal_error = (ending.exception or "") if ending and not ending.clean else ""
+def first_of_each_rank(failures: list[Failure]) -> dict[int, Failure]:
+    first: dict[int, Failure] = {}
+    for failure in failures:
+        first.setdefault(failure.rank, failure)
+    return first
 
-    records = rank.records
+
+def as_failure(rank: Rank, raised: Raised, offset: float) -> Failure:
+    text, echo = f"raised {raised.exception.splitlines()[0]}", is_echo(raised.exception)
+    at = raised.at - offset
+    return Failure(rank.rank, at, text, raised.stack, echo, exception=raised.exception)
+
+
+def _own_end(rank: Rank, offset: float) -> Iterator[Failure]:
+    ending = rank.ending
+    if (ending and ending.clean) or rank.recording_ended is not None:
+        return
+    handled = [raised for raised in rank.raised if raised.origin is Origin.HANDLED][-1:]
+    if ending and ending.exception:
+        # It was raised before any `finally` block that it passed on its way out.
+        since = min([ending.at, *(h.at for h in handled if h.exception == ending.exception)])
+        text, echo = ending.describe(), is_echo(ending.exception)
+        at, error = since - offset, ending.exception
+        yield Failure(rank.rank, at, text, ending.stack, echo, exception=error, ending=ending)
+    elif handled and _tore_down_after(rank, handled[0]):
+        yield as_failure(rank, handled[0], offset)
+    elif ending:
+        at = (ending.died_at if (ending.exit_code or 0) < 0 else None) or ending.at
+        yield Failure(rank.rank, at - offset, ending.describe(), ending.stack, False, ending=ending)
+
+
+def _tore_down_after(rank: Rank, raised: Raised) -> bool:
+    """Whether its last act was to destroy the world from an `except` or `finally` block."""
+    last = rank.setup_calls[-1] if rank.setup_calls else None
+    if last is None or last.function != DESTROY or last.members or raised.call_index:
+        return False
+    interrupted = raised.exception.startswith("KeyboardInterrupt")
+    return not interrupted and abs(last.issued_at - raised.at) < SHORTEST_LIMIT
+
+
+def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
+    ending, records = rank.ending, rank.records
+    fatal_error = (ending.exception or "") if ending and not ending.clean else ""
     failed = records["state"] == State.FAILED
     issued_well = records["issued_ns"][~failed & (records["state"] != State.REJECTED)]
     carried_on_at = issued_well.max(initial=0) / NS
@@ -50,24 +101,38 @@ def _failures(rank: Rank, offset: float) -> Iterator[Failure]:
         (s.function, s.issued_at, s.finished_at, s.error, s.stack) for s in rank.setup_calls[-1:]
     ]
     for name, issued_at, failed_at, error, stack in attempts:
-        # Other errors are the backend's complaints about arguments, which scripts may catch.
-        if not error or not failed_at or not (TIMEOUT.search(error) or LOST_PEER.search(error)):
+        if not error or not failed_at or not is_about_peers(error) or BROKEN_GPU.search(error):
             continue
         if carried_on_at < failed_at or error[:100] in fatal_error:
             waited = failed_at - issued_at
-            timed_out = (
-                TIMEOUT.search(error) and "refused" not in error and waited >= SHORTEST_LIMIT
-            )
-            text = f"failed in {name} with {error.splitlines()[0]}"
-            limit = waited if timed_out else None
-            yield Failure(rank.rank, failed_at - offset, text, stack, True, limit)
+            limit = waited if TIMEOUT.search(error) and waited >= SHORTEST_LIMIT else None
+            text = f"failed in {name} with {_gist(error)}"
+            yield Failure(rank.rank, failed_at - offset, text, stack, True, name, limit, error)
 
 
-def killed_together(job: Job, failures: list[Failure]) -> set[int]:
-    """The ranks that one outside hand ended, if all the others only noticed their going."""
-    noticed = {failure.rank for failure in failures if failure.in_a_call}
-    endings = {n: rank.ending for n, rank in job.ranks.items() if n not in noticed}
-    if not all(ending and ending.from_outside for ending in endings.values()):
-        return set()
-    causes = {ending.exit_code for ending in endings.values() if ending and not ending.exception}
-    return set(endings) if len(causes - {None}) <= 1 else set()
+def _gist(error: str) -> str:
+    """Without the backend's own source path, or its general hints."""
+    return re.sub(r"\[\S+\.\w+:\d+\] |\. This is typically.*", "", error.splitlines()[0])
+
+
+def was_aborted_by_backend(failure: Failure) -> bool:
+    """Gloo's and NCCL's own threads abort a rank, often for the fault of another."""
+    ending = failure.ending
+    return bool(ending and ending.exit_code == -signal.SIGABRT and not ending.stack)
+
+
+def failure_findings(failures: list[Failure]) -> list[Finding]:
+    """Each rank's first failure. Echoes come last: a peer's going explains them."""
+    alike: dict[str, list[Failure]] = defaultdict(list)
+    for failure in sorted(first_of_each_rank(failures).values(), key=lambda failure: failure.echo):
+        alike["echo" if failure.echo else failure.text].append(failure)
+    findings = []
+    for group in alike.values():
+        ranks = sorted(failure.rank for failure in group)
+        text = sentence(f"{ranks_named(ranks)} {told_of(ranks, group[0])}")
+        findings.append(Finding("failure", text, ranks, group[0].stack))
+    return findings
+
+
+def told_of(ranks: list[int], failure: Failure) -> str:
+    return re.sub("^was ", agree(ranks, "was ", "were "), failure.text)

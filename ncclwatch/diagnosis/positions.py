@@ -19,6 +19,8 @@ class Meeting(NamedTuple):
     holders: frozenset[int]  # absent, stopped, or with earlier work in its way
     unseen: frozenset[int]
     passed_by_some: bool
+    busy: frozenset[int]  # have issued it, and their device is seen to be at an earlier call
+    entered_at: float  # when the last member issued it
 
 
 class Positions:
@@ -82,7 +84,18 @@ class Positions:
         queued = {rank for rank, started in self.started[key].items() if started < seq}
         finished = {s.rank.rank for s, lane in self.parts[key].items() if lane.has_finished(seq)}
         stopped = {rank for rank in self.issued[key] if self.standings[rank].stopped} - finished
-        return Meeting(absent, absent | queued | stopped, self.unseen[key], bool(finished))
+        busy, entered_at = set(), 0.0
+        for standing, lane in self.parts[key].items():
+            for row in lane.open_rows[lane.open_seqs == seq][:1].tolist():
+                entered_at = max(entered_at, standing.time_of(standing.records["issued_ns"][row]))
+                if (
+                    not lane.on_host
+                    and standing.oldest_queued is not None
+                    and standing.oldest_queued < row
+                ):
+                    busy.add(standing.rank.rank)
+        holders, unseen = absent | queued | stopped, self.unseen[key]
+        return Meeting(absent, holders, unseen, bool(finished), frozenset(busy), entered_at)
 
 
 def _group_parts(key: LaneKey, standings: list[Standing]) -> Parts:

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from ncclwatch.diagnosis.activity import Activity, activity_of
+from ncclwatch.diagnosis.activity import Activity, activity_of, is_busy
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
-from ncclwatch.model.calls import Call
 from ncclwatch.model.frames import Stack, own_frames
 from ncclwatch.model.job import NS
-from ncclwatch.model.process import Sample, ThreadSample
+from ncclwatch.model.process import MAIN_THREAD, Sample, ThreadSample
 
 # A rank is often stuck, and sampled, a little before anyone waits for it.
 SLACK_SECONDS = 1.0
+LEAST_IO_BYTES = 100_000
 NO_THREAD = ThreadSample(0, "", ())
 
 
@@ -24,14 +24,15 @@ class Sighting:
     current: bool = True  # False if the rank may have moved on since
     helpers: dict[Stack, list[str]] = field(default_factory=dict)  # names, by where they are
     problem: str | None = None
+    progress: str = ""
 
 
 def sight(standing: Standing, wait: Wait) -> Sighting:
     rank = standing.rank
-    samples = _samples_during(standing, wait)
+    samples = samples_during(standing, wait)
     if not samples:
         interrupted = rank.ending.stack if rank.ending else ()
-        return Sighting(interrupted or _last_call_site(standing), current=bool(interrupted))
+        return Sighting(interrupted or standing.last_call_site, current=bool(interrupted))
 
     # The rank's own report has no counters, so it wins only if it shows the rank elsewhere.
     latest = samples[-1]
@@ -42,16 +43,17 @@ def sight(standing: Standing, wait: Wait) -> Sighting:
     activity = activity_of(sample, thread)
     out_of_date = sample.self_reported_at is not None and (sample.frozen or standing.stopped)
     return Sighting(
-        stack=thread.stack or _last_call_site(standing),
+        stack=thread.stack or standing.last_call_site,
         activity=activity,
         cpu=sample.cpu if thread.cpu is None else thread.cpu,
         current=bool(thread.stack) and not out_of_date,
         helpers=_helpers(sample, thread) if activity.waits_on_helpers else {},
         problem=measured.problem,
+        progress=_progress(samples, measured, standing, wait),
     )
 
 
-def _samples_during(standing: Standing, wait: Wait) -> list[Sample]:
+def samples_during(standing: Standing, wait: Wait) -> list[Sample]:
     """Failing those, the first one afterwards, if the rank had still made no call by then."""
     began, ended = (t + standing.offset for t in (wait.since, standing.at))
     issued_ns = standing.records["issued_ns"]
@@ -62,25 +64,25 @@ def _samples_during(standing: Standing, wait: Wait) -> list[Sample]:
 
 def _thread(sample: Sample, standing: Standing, wait: Wait) -> ThreadSample:
     """The thread that should have made the call."""
-    call, issuers = wait.call, standing.records["thread"][standing.issued]
-    name = call.thread if isinstance(call, Call) else None
+    owing = standing.thread_for(wait.lane, wait.thread, [thread.name for thread in sample.threads])
     return max(
         sample.threads,
-        key=lambda thread: (
-            bool(own_frames(thread.stack)),
-            thread.name == name,
-            thread.ident in issuers[-1:],
-            thread.name == "MainThread",
-        ),
+        key=lambda t: (bool(own_frames(t.stack)), t.name == owing, t.name == MAIN_THREAD),
         default=NO_THREAD,
     )
 
 
-def _last_call_site(standing: Standing) -> Stack:
-    rows = standing.issued.nonzero()[0]
-    if len(rows):
-        return standing.rank.call(int(rows[-1])).stack
-    return standing.setup_calls[-1].stack if standing.setup_calls else ()
+def _progress(samples: list[Sample], measured: Sample, standing: Standing, wait: Wait) -> str:
+    """Whether it is getting anywhere, as far as the samples tell."""
+    stacks = {own_frames(_thread(s, standing, wait).stack) for s in samples} - {()}
+    thread = _thread(measured, standing, wait)
+    if (measured.io_bytes_per_second or 0) >= LEAST_IO_BYTES:
+        return f"advancing at {(measured.io_bytes_per_second or 0) / 1e6:,.1f} MB/s"
+    if len({tuple(frame.place for frame in stack) for stack in stacks}) > 1:
+        return "advancing"
+    if is_busy(measured, thread):
+        return "on one line in every sample" if len(samples) > 1 else ""
+    return "" if measured.cpu is None else "not advancing"
 
 
 def _helpers(sample: Sample, main: ThreadSample) -> dict[Stack, list[str]]:
@@ -91,7 +93,7 @@ def _helpers(sample: Sample, main: ThreadSample) -> dict[Stack, list[str]]:
         named[:0] = [(f"child {c.pid}", _since_fork(c.stack)) for c in sample.children]
     helpers: dict[Stack, list[str]] = {}
     for name, stack in named:
-        fetching = any(frame.function.endswith("Fetcher.fetch") for frame in stack)
+        fetching = any(frame.file.endswith("/_utils/fetch.py") for frame in stack)
         if own_frames(stack) or fetching or (sample.frozen and stack):
             helpers.setdefault(stack, []).append(name)
     return helpers

@@ -1,5 +1,6 @@
 """Where one rank stood at one moment: what it had issued, and what of that was still open."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncclwatch.model.calls import DESTROY, SetupCall
+from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership, Progress
-from ncclwatch.model.job import NS, Rank
+from ncclwatch.model.job import NS, Labels, Rank
 from ncclwatch.model.ops import OPS, Role, State
-from ncclwatch.model.process import STOPPED_STATES
+from ncclwatch.model.process import MAIN_THREAD, STOPPED_STATES
 
 ROLES = list(Role)
 ROLE_CODES = np.array([ROLES.index(op.role) for op in OPS])
@@ -90,6 +92,56 @@ class Standing:
     def is_stale(self, local_time: float) -> bool:
         return self.at - (local_time - self.offset) > STALE_AFTER_SECONDS
 
+    def thread_of(self, row: int) -> str:
+        return self.rank.threads.get(int(self.records["thread"][row]), MAIN_THREAD)
+
+    def thread_for(self, key: LaneKey | None, like: str, running: Collection[str]) -> str:
+        """The thread that makes the lane's calls: the last that did, or its peers' namesake."""
+        rows = self.lanes[key].rows if key in self.lanes else ()
+        known = running or self.thread_names
+        candidates = (*map(self.thread_of, rows[-1:]), like)
+        return next((name for name in candidates if name in known), MAIN_THREAD)
+
+    @cached_property
+    def thread_names(self) -> set[str]:
+        return set(map(self.thread_of, np.unique(self.records["thread"], return_index=True)[1]))
+
+    @property
+    def labels(self) -> Labels:
+        return self.rank.labels_at(self.at + self.offset)
+
+    @cached_property
+    def last_call_site(self) -> Stack:
+        rows = np.flatnonzero(self.issued)
+        if len(rows):
+            return self.rank.call(int(rows[-1])).stack
+        return self.setup_calls[-1].stack if self.setup_calls else ()
+
+    @cached_property
+    def oldest_queued(self) -> int | None:
+        """The row of the oldest work on the device that a fresh reading shows unfinished."""
+        rows = self._open_on_device
+        rows = rows[self.records["state"][rows] != State.UNKNOWN]
+        return (
+            int(rows.min()) if len(rows) and not self.is_stale(self.rank.device_read_at) else None
+        )
+
+    def is_clear_up_to(self, row: int) -> bool:
+        """Whether all earlier work on the device is over, or at least work issued after it is."""
+        finished = np.flatnonzero(self.over[:row])
+        rows = self._open_on_device
+        return not ((rows < row) & (rows > (finished[-1] if len(finished) else -1))).any()
+
+    @cached_property
+    def _open_on_device(self) -> Rows:
+        queued = (lane.open_rows for lane in self.lanes.values() if not lane.on_host)
+        return np.concatenate([np.zeros(0, np.intp), *queued])
+
+    @cached_property
+    def issued_at(self) -> float:
+        """When it made its latest call."""
+        return self.time_of(self.records["issued_ns"].max(where=self.issued, initial=0))
+
     @cached_property
     def open_setup(self) -> SetupCall | None:
         return next((s for s in self.setup_calls if not self.is_past(s.finished_at)), None)
@@ -97,13 +149,10 @@ class Standing:
     @cached_property
     def active_at(self) -> float:
         """When a call last began or ended."""
-        latest_ns = max(
-            self.records["issued_ns"].max(where=self.issued, initial=0),
-            self.records["finished_ns"].max(where=self.over, initial=0),
-        )
+        latest_ns = self.records["finished_ns"].max(where=self.over, initial=0)
         setup_times = (t for s in self.setup_calls for t in (s.issued_at, s.finished_at))
         times = [latest_ns / NS, *(t for t in setup_times if t and self.is_past(t))]
-        return float(max(self.rank.started_at, *times) - self.offset)
+        return max(float(max(self.rank.started_at, *times) - self.offset), self.issued_at)
 
     @cached_property
     def stopped(self) -> bool:
@@ -115,7 +164,11 @@ class Standing:
     def left_at(self, key: LaneKey | None) -> float | None:
         """When it gave up its part in the lane, by ending or by teardown."""
         ending, lane = self.rank.ending, self.lanes.get(LaneKey(key.group)) if key else None
-        times = [ending and ending.at, lane and lane.membership.destroyed_at]
+        # The threads of a script that has ended may go on making calls.
+        ended_at = ending and (
+            ending.at if ending.at - self.offset >= self.issued_at else ending.died_at
+        )
+        times = [ended_at, lane and lane.membership.destroyed_at]
         if self.open_setup and self.open_setup.function == DESTROY:
             times.append(self.open_setup.issued_at)
         past = [t - self.offset for t in times if isinstance(t, float) and self.is_past(t)]

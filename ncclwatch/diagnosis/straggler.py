@@ -1,34 +1,53 @@
 """A live rank never reached what the others wait in."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
+from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.sighting import Sighting, sight
 from ncclwatch.diagnosis.standing import Standing
-from ncclwatch.diagnosis.wait import Wait
-from ncclwatch.diagnosis.waiters import waiter_findings
-from ncclwatch.model.calls import SetupCall
+from ncclwatch.diagnosis.waiters import absence, waiter_findings
 from ncclwatch.model.frames import telling_frame
+from ncclwatch.model.job import NS
+from ncclwatch.model.ops import State
+from ncclwatch.model.process import Origin
 from ncclwatch.model.verdict import Confidence, Finding, Verdict
-from ncclwatch.model.wording import agree, counted, ranks_named, sentence
+from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
+
+SHORTEST_HANG_SECONDS = 2.0
+UNUSUAL_WAIT_FACTOR = 3
+# An error in a task may have been read and handled, so only a recent one is suspect.
+RECENT_SECONDS = 60.0
+SWALLOWED = {
+    Origin.THREAD: "its thread {thread} died of",
+    Origin.CALLBACK: "a future's callback on its thread {thread} raised",
+    Origin.TASK: "a task on its thread {thread} raised",
+}
 
 
-def find_straggler(graph: WaitGraph) -> Verdict | None:
+def find_straggler(graph: WaitGraph, but: Collection[int] = ()) -> Verdict | None:
     stall = graph.stall
-    if stall is None or not graph.sinks or departed_sinks(graph):
+    culprits = sorted(
+        rank for rank in graph.sinks if rank not in but and not graph.standings[rank].dead
+    )
+    if stall is None or not culprits:
         return None
-    culprits = sorted(graph.sinks)
-    victims = {wait.rank for wait in graph.chain} - set(culprits)
+    chain = graph.leading_to(culprits)
+    victims = {wait.rank for wait in chain} - set(culprits)
     verb = f"{agree(culprits, 'is', 'are')} holding up" if stall.ongoing else "held up"
 
     alike: dict[tuple[object, ...], dict[int, Sighting]] = defaultdict(dict)
     for rank in culprits:
         seen = sight(graph.standings[rank], graph.sinks[rank])
         alike[seen.stack, seen.activity, seen.current][rank] = seen
-    evidence, advice = waiter_findings(graph.chain, culprits), []
+    evidence, advice = waiter_findings(chain, culprits), []
     for sightings in alike.values():
         evidence += _culprit_findings(graph, sightings)
+        for cause in _swallowed_error(graph.standings[next(iter(sightings))]):
+            evidence.append(cause)
+            advice.append("Fix that error, and let a failure in the background end the rank.")
         advice.append(_advice(graph, sightings, stall.ongoing))
     if len(culprits) > len(victims):
         few = ranks_named(victims)
@@ -46,14 +65,23 @@ def find_straggler(graph: WaitGraph) -> Verdict | None:
     )
 
 
-def departed_sinks(graph: WaitGraph) -> list[int]:
-    """Those that had ended, or begun teardown, before the wait for them became a stall."""
-    return [
-        rank
-        for rank, wait in sorted(graph.sinks.items())
-        if (left_at := graph.standings[rank].left_at(wait.lane)) is not None
-        and left_at < wait.since + 2 * graph.settled
-    ]
+def find_straggler_of_killed_job(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
+    """For a job that was ended before the threshold: a wait far beyond any that it got over."""
+    job = graph.job
+    noticed = {failure.rank for failure in failures if failure.echo}
+    killed = {n: rank.ending for n, rank in job.ranks.items() if n not in noticed}
+    if graph.stall or not failures or not all(e and e.from_outside for e in killed.values()):
+        return None
+    longest_ns = 0
+    for rank in job.ranks.values():
+        finished = rank.records["state"] == State.FINISHED
+        took_ns = rank.records["finished_ns"] - rank.records["issued_ns"]
+        longest_ns = max(longest_ns, int(took_ns.max(where=finished, initial=0)))
+    patience = max(SHORTEST_HANG_SECONDS, UNUSUAL_WAIT_FACTOR * longest_ns / NS)
+    verdict = find_straggler(WaitGraph(graph.scene, patience))
+    if verdict is None or not killed.keys() >= set(verdict.culprits):
+        return None
+    return replace(verdict, confidence="low")
 
 
 def _confidence(graph: WaitGraph) -> Confidence:
@@ -69,19 +97,20 @@ def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Itera
     process = agree(ranks, f"{rank.host}, pid {rank.pid}", counted(len(hosts), "host"))
     if len(ranks) > 1 and len(hosts) == 1:
         process = rank.host
-    absence = _absence(standing, graph.sinks[ranks[0]], ranks, over)
-    text = f"{sentence(ranks_named(ranks))} ({process}) {absence}."
+    text = f"{sentence(ranks_named(ranks))} ({process})"
+    text += f" {absence(standing, graph.sinks[ranks[0]], ranks, over)}."
 
     it_is = agree(ranks, "It was", "They were") if over else agree(ranks, "It is", "They are")
     if seen.activity is not None:
         cpu = "" if seen.cpu is None else f", at {seen.cpu:.0%} CPU"
         text += f" {it_is} {seen.activity.doing}{cpu}"
+        text += f", {seen.progress}" if seen.progress else ""
     elif seen.current:
         text += f" {it_is} here when the job ended"
     else:
         text += " No stack was sampled"
     text += "" if seen.current or not seen.stack else ". Last seen at"
-    yield Finding("culprit", text, ranks, seen.stack)
+    yield Finding("culprit", text, ranks, seen.stack, standing.labels)
 
     for stack, names in seen.helpers.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -90,20 +119,21 @@ def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Itera
         yield Finding("note", f"Later, rank {rank.rank} {rank.ending.describe()}", ranks[:1])
 
 
-def _absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str:
-    has_not = "never" if over else f"{agree(ranks, 'has', 'have')} not"
-    call, lane = wait.call, standing.lanes.get(wait.lane) if wait.lane else None
-    if isinstance(call, SetupCall):
-        inside = standing.open_setup is not None
-        return f"{has_not} {'finished' if inside else 'called'} {call.function}"
-    if lane is not None and wait.seq in lane.open_seqs:
-        return f"entered #{call.seq} and {has_not} finished it"
-    if call.op in ("send", "recv"):
-        return f"{has_not} called the matching {'recv' if call.op == 'send' else 'send'}"
-    if lane is None or not len(lane.rows) or lane.shift or len(ranks) > 1:
-        return f"{has_not} called {call.op} #{call.seq}"
-    done = "finished" if lane.has_finished(lane.issued) else "issued"
-    return f"{done} #{lane.issued} and {has_not} called #{lane.issued + 1}"
+def _swallowed_error(standing: Standing) -> Iterator[Finding]:
+    recent = standing.active_at + standing.offset - RECENT_SECONDS
+    suspects = [
+        raised
+        for raised in standing.rank.raised
+        if raised.origin in SWALLOWED and standing.is_past(raised.at)
+        if raised.origin is not Origin.TASK or raised.at >= recent
+    ]
+    for raised in sorted(suspects, key=lambda raised: raised.origin is not Origin.TASK)[-1:]:
+        ago = duration(standing.at + standing.offset - raised.at)
+        text = (
+            f"Likely cause, {ago} earlier: {SWALLOWED[raised.origin].format(thread=raised.thread)}"
+        )
+        text += f" {raised.exception.splitlines()[0]}"
+        yield Finding("cause", text, [standing.rank.rank], raised.stack)
 
 
 def _advice(graph: WaitGraph, sightings: dict[int, Sighting], ongoing: bool) -> str:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ncclwatch.diagnosis.standing import LaneKey, Standing
 from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.process import MAIN_THREAD
+from ncclwatch.model.thresholds import PROOF_SECONDS
+from ncclwatch.model.verdict import Stall
 
 NOBODY: frozenset[int] = frozenset()
 
@@ -26,6 +29,7 @@ class Wait:
     seq: int = 0
     confirmed: bool = True  # seen to be unfinished, not merely inferred from positions
     soft: bool = False  # the waiter may well be doing something else
+    certain: bool = True  # False if the waiter's later calls may not need this one to finish
 
     @property
     def rank(self) -> int:
@@ -43,3 +47,29 @@ class Wait:
     @property
     def call(self) -> Call | SetupCall:
         return self.waiter.rank.call(self.source) if isinstance(self.source, int) else self.source
+
+    @property
+    def on_host(self) -> bool:
+        return self.lane is None or self.waiter.lanes[self.lane].on_host
+
+    @property
+    def thread(self) -> str:
+        return self.waiter.thread_of(self.source) if isinstance(self.source, int) else MAIN_THREAD
+
+    @property
+    def is_listening(self) -> bool:
+        """A background thread may sit in a receive for as long as the job runs."""
+        receiving = self.lane is not None and self.lane.destination == self.rank
+        return receiving and self.thread != MAIN_THREAD
+
+    @property
+    def is_settled(self) -> bool:
+        return self.seconds >= PROOF_SECONDS
+
+    def is_overdue(self, patience: float) -> bool:
+        return self.seconds >= min(self.threshold, patience)
+
+    def as_stall(self) -> Stall:
+        rank = self.waiter.rank
+        ongoing = self.waiter.is_past(rank.observed_at) and not self.waiter.dead
+        return Stall(self.since + self.waiter.offset, self.seconds, self.timeout, ongoing)

@@ -1,12 +1,14 @@
-"""Describe the ranks that wait."""
+"""Describe calls, the ranks that wait in them, and the ranks that are absent."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import own_frames
-from ncclwatch.model.verdict import Finding
+from ncclwatch.model.process import MAIN_THREAD
+from ncclwatch.model.verdict import Finding, Part
 from ncclwatch.model.wording import agree, duration, ranks_named, sentence
 
 
@@ -26,24 +28,32 @@ def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> li
         name = call.op if isinstance(call, Call) else call.function
         alike[is_direct[wait.holders], name, own_frames(call.stack)[-1:]].append(wait)
     places = sorted(alike.items(), key=lambda place: not place[0][0])
-    return [_finding(group, direct) for (direct, _, _), group in places]
+    return [waiter_finding(group, "waiter", not direct) for (direct, _, _), group in places]
 
 
-def _finding(waits: list[Wait], direct: bool) -> Finding:
+def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) -> Finding:
     longest, ranks = waits[0], sorted(wait.rank for wait in waits)
     call = longest.call
-    ongoing = longest.waiter.rank.ending is None
+    ongoing = longest.as_stall().ongoing
     verb = f"{agree(ranks, 'has', 'have')} waited" if ongoing else "waited"
     where = describe_call(call)
     if isinstance(call, Call) and len({(wait.lane, wait.seq) for wait in waits}) > 1:
         where += " or one like it"
     holders = set().union(*{wait.holders for wait in waits}) - set(ranks)
-    behind = f", for {ranks_named(holders)}" if holders and not direct else ""
+    behind = f", for {ranks_named(holders)}" if holders and name_holders else ""
     text = f"{ranks_named(ranks)} {verb} {duration(longest.seconds)} in {where}{behind}"
-    return Finding("waiter", sentence(text), ranks, call.stack)
+    text += f", on thread {longest.thread}" if longest.thread != MAIN_THREAD else ""
+    labels = longest.waiter.rank.labels_at(call.issued_at)
+    return Finding(part, sentence(text), ranks, call.stack, labels)
 
 
-def describe_call(call: Call | SetupCall) -> str:
+def call_finding(part: Part, lead: str, ranks: list[int], standing: Standing, row: int) -> Finding:
+    call = standing.rank.call(row)
+    labels = standing.rank.labels_at(call.issued_at)
+    return Finding(part, f"{lead} {describe_call(call, in_full=True)}", ranks, call.stack, labels)
+
+
+def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
     if isinstance(call, SetupCall):
         members = f" ({ranks_named(call.members)})" if call.members else ""
         return call.function + members
@@ -57,4 +67,22 @@ def describe_call(call: Call | SetupCall) -> str:
         details.append(f"tag {call.tag}")
     if call.dtype:
         details.append(f"{call.numel_in or call.numel_out:,} x {call.dtype}")
+    if in_full and call.reduce_op:
+        details.append(call.reduce_op)
     return f"{call.op} #{call.seq} ({', '.join(details)})"
+
+
+def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str:
+    has_not = "never" if over else f"{agree(ranks, 'has', 'have')} not"
+    call, lane = wait.call, standing.lanes.get(wait.lane) if wait.lane else None
+    if isinstance(call, SetupCall):
+        inside = standing.open_setup is not None
+        return f"{has_not} {'finished' if inside else 'called'} {call.function}"
+    if lane is not None and wait.seq in lane.open_seqs:
+        return f"entered #{call.seq} and {has_not} finished it"
+    if call.op in ("send", "recv"):
+        return f"{has_not} called the matching {'recv' if call.op == 'send' else 'send'}"
+    if lane is None or not len(lane.rows) or lane.shift or len(ranks) > 1:
+        return f"{has_not} called {call.op} #{call.seq}"
+    done = "finished" if lane.has_finished(lane.issued) else "issued"
+    return f"{done} #{lane.issued} and {has_not} called #{lane.issued + 1}"

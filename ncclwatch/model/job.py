@@ -1,5 +1,6 @@
 """The evidence about one run of a job, whatever its source."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Role, State
-from ncclwatch.model.process import Ending, Sample
+from ncclwatch.model.process import Ending, Raised, Sample
 from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 
 NS = 1e9
@@ -22,10 +23,11 @@ RECORD = np.dtype(
         *((name, "i8") for name in ("issued_ns", "blocked_ns", "finished_ns")),
         ("group", "u4"),
         ("peer", "i4"),
-        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state")),
+        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state", "awaited")),
     ]
 )
 Records = NDArray[np.void]
+Labels = dict[str, str]
 Splits = tuple[tuple[int, ...], tuple[int, ...]]
 
 
@@ -48,6 +50,9 @@ class Rank:
     errors: Mapping[int, str] = field(default_factory=dict)  # by the records' `index`
     setup_calls: list[SetupCall] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    raised: list[Raised] = field(default_factory=list)  # oldest first
+    # When the labels changed, and to what. A gap in the numbers is a change that was forgotten.
+    label_changes: Mapping[int, tuple[float, Labels]] = field(default_factory=dict)
     ending: Ending | None = None
     stopped: bool = False  # by SIGSTOP or a debugger, at `observed_at`
     recording_ended: str | None = None  # why, if the process ran on unrecorded
@@ -62,6 +67,13 @@ class Rank:
     def calls_issued(self) -> int:
         """Including those that the ring no longer holds."""
         return int(self.records["index"][-1]) if len(self.records) else 0
+
+    def labels_at(self, at: float) -> Labels:
+        numbers = sorted(self.label_changes)
+        place = bisect_right(numbers, at, key=lambda number: self.label_changes[number][0])
+        if not place or (place < len(numbers) and numbers[place] != numbers[place - 1] + 1):
+            return {}
+        return self.label_changes[numbers[place - 1]][1]
 
     def call(self, row: int) -> Call:
         record = dict(zip(RECORD.names or (), self.records[row].item(), strict=True))

@@ -56,6 +56,12 @@ DTYPES = (
     *("float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
 )
 
+# The size that every member of an op must give alike. The ops not listed may be uneven.
+SHARED_SIZE = {
+    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "reduce_scatter"), "numel_in"),
+    "all_gather": "numel_out",
+}
+
 NO_PEER = -1
 
 
@@ -68,3 +74,12 @@ class State(IntEnum):
     FAILED = 3
     REJECTED = 4  # refused before launch, so it holds no place in its sequence
     CAPTURED = 5  # recorded into a CUDA graph, so nothing ran
+
+
+class Awaited(IntEnum):
+    """How the caller came to depend on a call's work."""
+
+    NOT_YET = 0
+    AT_ONCE = 1  # before it issued anything else
+    LATER = 2  # after further calls, or out of our sight
+    WITH_NEXT = 3  # only together with a later call, as for all but the last of DDP's buckets

@@ -32,12 +32,26 @@ def _call_count(value: Any) -> int:
     return int(value)
 
 
+def _reaction(value: Any) -> str:
+    if value not in ("report", "abort"):
+        raise ValueError("it must be 'report' or 'abort'")
+    return str(value)
+
+
+def _receiver(value: Any) -> Any:
+    if not (callable(value) or isinstance(value, str)):
+        raise ValueError("it must be a shell command or a function")
+    return value
+
+
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "dir": _folder,
     "stall_seconds": _seconds,
     "ring_calls": _call_count,
     "spool_dir": _folder,
     "py_spy": _program,
+    "on_hang": _reaction,
+    "on_verdict": _receiver,
 }
 
 
@@ -48,6 +62,8 @@ class Options:
     ring_calls: int = 16384
     spool_dir: Path | None = None
     py_spy: str | None = None
+    on_hang: str = "report"
+    on_verdict: str | Callable[[Any], object] | None = field(default=None, compare=False)
 
 
 def read_options(**keywords: Any) -> tuple[Options, list[str]]:

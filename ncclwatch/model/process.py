@@ -1,10 +1,12 @@
-"""What was seen of a rank as a process: its stacks, and how it ended."""
+"""What was seen of a rank as a process: its stacks, its exceptions, and how it ended."""
 
 import signal
 from dataclasses import dataclass
+from enum import IntEnum
 
 from ncclwatch.model.frames import Stack
 
+MAIN_THREAD, OWN_THREAD = "MainThread", "ncclwatch"
 STOPPED_STATES = ("T", "t")
 SIGNALS_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
@@ -18,6 +20,7 @@ class ThreadSample:
     holds_gil: bool = False
     cpu: float | None = None  # share of one core
     kernel_wait: str = ""  # the kernel function that it sleeps in
+    locked_for_good: bool = False  # it waits for a lock or an event, with no time limit
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,37 @@ class Sample:
     problem: str | None = None  # why py-spy supplied none, with the remedy
 
 
+class Origin(IntEnum):
+    """How an exception came to our notice."""
+
+    HANDLED = 0  # a call was made from the `except` or `finally` block that it had reached
+    THREAD = 1  # it ended a thread
+    CALLBACK = 2  # `concurrent.futures` logged and dropped it
+    TASK = 3  # it was put in a future, which the script may or may not have read
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception that did not, or not yet, end the process."""
+
+    origin: Origin
+    at: float
+    exception: str
+    stack: Stack
+    thread: str
+    call_index: int  # of the first call made while handling it; 0 for none, or for teardown
+
+
 @dataclass(frozen=True)
 class Ending:
     """The script's own end, the process's end, or both."""
 
     script_ended_at: float | None = None
     exception: str | None = None
-    stack: Stack = ()
+    stack: Stack = ()  # of the exception, or of the thread that got a fatal signal
     died_at: float | None = None
     exit_code: int | None = None  # negative for a signal; None when nobody saw it
+    witnessed: bool = True  # if not, `died_at` is only when it was last seen alive
 
     @property
     def at(self) -> float:

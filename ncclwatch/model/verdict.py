@@ -6,9 +6,21 @@ from typing import Literal
 
 from ncclwatch.model.frames import Stack
 
-Kind = Literal["healthy", "straggler", "unknown"]
+Kind = Literal[
+    "healthy",
+    "slow",
+    "straggler",
+    "mismatch",
+    "deadlock",
+    "crash",
+    "exited",
+    "device",
+    "transport",
+    "startup",
+    "unknown",
+]
 Confidence = Literal["high", "medium", "low"]
-Part = Literal["waiter", "culprit", "helper", "failure", "note"]
+Part = Literal["waiter", "culprit", "helper", "call", "cause", "failure", "note"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,7 @@ class Finding:
     text: str
     ranks: list[int] = field(default_factory=list)
     stack: Stack = ()
+    labels: dict[str, str] = field(default_factory=dict)  # the user's own, at that moment
 
 
 @dataclass(frozen=True)
@@ -40,5 +53,7 @@ class Verdict:
     evidence: list[Finding] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     stall: Stall | None = None
+    proven: bool = False  # ranks are blocked in a way that cannot resolve
+    delays: dict[int, float] = field(default_factory=dict)  # seconds of waiting, by who caused it
     path: Path | None = None
     notices: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Decide what to print about stalls, so that each is told once and a routine one not at all."""
+"""Decide what to print, so that each fault is told once and a routine stall not at all."""
 
 import math
 from collections.abc import Hashable
@@ -13,6 +13,8 @@ from ncclwatch.views.terminal import render
 ROUTINE_MARGIN = 1.5
 LATEST_SHARE_OF_TIMEOUT = 0.75
 PLACES_REMEMBERED = 256
+LASTING_KINDS = ("slow", "mismatch")
+Answer = tuple[str, tuple[int, ...]]
 
 
 @dataclass
@@ -20,7 +22,7 @@ class Episode:
     verdict: Verdict
     stall: Stall
     noticed_at: float
-    told: tuple[str, list[int]] | None = None  # the kind and culprits that were printed
+    told: bool = False
     suspects: set[int] = field(default_factory=set)  # every culprit so far
 
 
@@ -28,6 +30,16 @@ class Announcer:
     def __init__(self) -> None:
         self.episode: Episode | None = None
         self.longest_resolved: dict[Hashable, float] = {}  # by place
+        self.told: set[Answer] = set()  # the answers since the last stall that resolved
+
+    def has_told(self, verdict: Verdict) -> bool:
+        return _answer(verdict) in self.told
+
+    def settled(self, verdict: Verdict) -> str | None:
+        if self.has_told(verdict):
+            return None
+        self.told.add(_answer(verdict))
+        return render(verdict, closing="Full report: ncclwatch analyze")
 
     def is_same_stall(self, stall: Stall | None) -> bool:
         return bool(self.episode and stall and stall.began_at < self.episode.noticed_at)
@@ -48,16 +60,18 @@ class Announcer:
         episode = self.episode = self.episode or Episode(verdict, stall, now)
         episode.verdict = verdict
         episode.suspects.update(verdict.culprits)
-        answer, due_at = (verdict.kind, verdict.culprits), self.due_at()
-        if episode.told == answer or (due_at is not None and now < due_at):
+        if now < (self.due_at() or now):
             return None
-        episode.told = answer
-        return render(verdict, closing="Full report: ncclwatch analyze")
+        if not episode.told and verdict.kind == "mismatch" and not verdict.proven:
+            self.told.discard(_answer(verdict))  # the job ran on past it, and hangs now
+        episode.told = True
+        return self.settled(verdict)
 
     def resolved(self, now: float) -> tuple[PastStall, str | None]:
         episode, self.episode = self.episode, None
         assert episode is not None
         verdict, seconds = episode.verdict, now - episode.stall.began_at
+        self.told = {answer for answer in self.told if answer[0] in LASTING_KINDS}
         longest = self.longest_resolved
         longest[_place(verdict)] = max(seconds, longest.pop(_place(verdict), 0.0))
         if len(longest) > PLACES_REMEMBERED:
@@ -72,6 +86,11 @@ class Announcer:
             f"ncclwatch: the stall resolved after {duration(seconds)}. Another one at this place"
             " will be reported only if it lasts much longer."
         )
+
+
+def _answer(verdict: Verdict) -> Answer:
+    # A rank at the edge of being slow would otherwise be told of again and again.
+    return verdict.kind, () if verdict.kind == "slow" else tuple(verdict.culprits)
 
 
 def _stack_of(verdict: Verdict, part: str) -> Stack:

@@ -10,7 +10,7 @@ from ncclwatch.model.errors import EvidenceError
 from ncclwatch.sidecar.output import in_background, say
 from ncclwatch.sources.traces import live_snapshots
 from ncclwatch.trace.notes import Note
-from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX
+from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
 from ncclwatch.trace.spool import Spool, locked, replace_file
 from ncclwatch.views.terminal import printable
 
@@ -18,7 +18,7 @@ from ncclwatch.views.terminal import printable
 def save(spool: Spool) -> None:
     snapshots = list(live_snapshots(spool))
     # A script that only had a launcher's variables set was never a distributed job.
-    if not any(kind in (Note.SETUP, Note.GROUP) for _, s in snapshots for kind, _ in s.notes):
+    if not any(_joined_or_crashed(snapshot) for _, snapshot in snapshots):
         return
     folder = spool.run_folder
     with suppress(OSError):
@@ -29,6 +29,12 @@ def save(spool: Spool) -> None:
         host = re.sub(r"[^\w.-]", "_", process["host"])
         name = f"rank{process['rank']}-{host}-{process['pid']}-{token}{SNAPSHOT_SUFFIX}"
         replace_file(folder / name, snapshot.pack())
+
+
+def _joined_or_crashed(snapshot: Snapshot) -> bool:
+    raised = "exception" in (snapshot.note(Note.SCRIPT_END) or {})
+    telling = (Note.SETUP, Note.GROUP, Note.FATAL_SIGNAL)
+    return raised or any(kind in telling for kind, _ in snapshot.notes)
 
 
 @dataclass

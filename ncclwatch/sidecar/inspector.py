@@ -1,55 +1,64 @@
-"""Look at the job when it may be stalled: sample it, save it, and give the live verdict."""
+"""Look at the job when something may be wrong: sample it, save it, and give the live verdict."""
 
 import math
 import time
 
-from ncclwatch.diagnosis.clocks import clock_offsets
-from ncclwatch.diagnosis.engine import diagnose
-from ncclwatch.diagnosis.graph import WaitGraph
-from ncclwatch.model.job import Job
+from ncclwatch.diagnosis.engine import Case
+from ncclwatch.model.verdict import Verdict
 from ncclwatch.sidecar.announcer import Announcer
 from ncclwatch.sidecar.archive import Archivist
-from ncclwatch.sidecar.history import StallHistory
+from ncclwatch.sidecar.history import StallHistory, keep_calls
 from ncclwatch.sidecar.output import say
 from ncclwatch.sidecar.py_spy import find_py_spy
+from ncclwatch.sidecar.reactions import abort, alert
 from ncclwatch.sidecar.sampler import DEADLINE_SECONDS, sample_ranks
-from ncclwatch.sidecar.schedule import Spell, earliest_stall, idle_spell
+from ncclwatch.sidecar.schedule import Checkups, Spell, earliest_stall, idle_spell
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.spool import Spool
 
 SECONDS_BETWEEN_LOOKS = 0.5
-SAVE_PATIENCE = 0.3
+SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
 
 
 class Inspector:
     def __init__(self, spool: Spool, archivist: Archivist) -> None:
         self.spool, self.archivist, self.info = spool, archivist, spool.info
-        self.announcer, self.history = Announcer(), StallHistory()
+        self.announcer, self.history, self.checkups = Announcer(), StallHistory(), Checkups()
         self.looked_at = self.sampled_at = 0.0
         self.next_look = math.inf  # when a wait that was short at the last look becomes a stall
         self.sampling_times: list[float] = []
         self.was_idle = False
-        self.activity_seen: list[tuple[int, int]] = []
+        self.may_abort = self.info.abort
 
     def tick(self, pulses: dict[WatchedRank, Pulse]) -> None:
         now, beats = time.time(), list(pulses.values())
         in_stall = self.announcer.episode is not None
         if not in_stall:
             self._follow_idleness(idle_spell(beats, self.info.stall_seconds, now))
-        activity = [(pulse.active_ns, pulse.oldest_open_ns) for pulse in beats]
-        stirring = in_stall and activity != self.activity_seen
+        self.checkups.follow(beats, now)
+        stirring = in_stall and self.checkups.changed_at > self.looked_at
         new_stall_at = earliest_stall(beats, self.info.stall_seconds, self.looked_at)
-        due_at = min(new_stall_at, self.next_look, *self.sampling_times)
+        checkup_at = self.checkups.due_at(self.looked_at)
+        due_at = min(new_stall_at, checkup_at, self.next_look, *self.sampling_times)
         if (stirring or now >= due_at) and now - self.looked_at >= SECONDS_BETWEEN_LOOKS:
-            self.activity_seen = activity
+            began = time.thread_time()
             self._look(list(pulses))
+            self.checkups.cost = time.thread_time() - began
 
-    def finish(self, ranks: list[WatchedRank]) -> None:
-        """A stall can resolve just before the job ends."""
-        if self.announcer.episode and (job := self._load()) and diagnose(job).kind == "healthy":
+    def finish(self, ranks: list[WatchedRank]) -> Verdict | None:
+        """A job can resolve its stall, or fail, and be over before the next look."""
+        if (case := self._read()) is None:
+            return None
+        verdict = case.verdict
+        if self.announcer.episode and not case.failures and verdict.stall is None:
             self._resolve(ranks)
+        # Where every rank failed alike, their own output says it all.
+        informative = verdict.kind != "crash" or len(verdict.culprits) < case.job.world_size
+        if verdict.kind != "healthy" and verdict.confidence != "low" and informative:
+            self._tell(verdict, self.announcer.settled(verdict))
+        return verdict
 
     def _follow_idleness(self, spell: Spell | None) -> None:
         if spell is None and self.was_idle:
@@ -61,31 +70,42 @@ class Inspector:
 
     def _look(self, ranks: list[WatchedRank]) -> None:
         now = self.looked_at = time.time()
-        if (job := self._load()) is None:
+        if (case := self._read()) is None:
             return
-        graph = WaitGraph(job, clock_offsets(job))
-        stall, announcer = graph.stall, self.announcer
-        due = [wait.since + wait.threshold for wait in graph.waits if wait.can_stall]
+        verdict = case.verdict
+        is_news = _is_settled(verdict) and not self.announcer.has_told(verdict)
+        # Samples show whether a cycle's ranks have other threads that could still break it.
+        to_prove = case.blocked.cycles and not self.announcer.has_told(verdict)
+        urgent = bool(is_news or to_prove or (verdict.proven and self.may_abort))
+        if self._follow_stall(case, ranks, now) or urgent:
+            self._sample_and_tell(case, ranks)
+
+    def _follow_stall(self, case: Case, ranks: list[WatchedRank], now: float) -> bool:
+        """Whether it is time to sample."""
+        graph, announcer = case.stalled, self.announcer
+        stall = graph.stall
+        due = [wait.since + wait.threshold for wait in graph.scene.waits if wait.can_stall]
         if graph.stalled and stall is None:  # it is unwinding, and may get stuck again
             due.append(now + graph.settled / 4)
         self.next_look = min((at for at in due if at > now), default=math.inf)
 
         if announcer.episode and not announcer.is_same_stall(stall):
             self.sampling_times = []
-            if stall is None and diagnose(job).kind != "healthy":
-                return  # it ended in a failure, which the verdict has already explained
+            if case.failures:
+                return False
             self._resolve(ranks)
         if stall and announcer.episode is None:
             self.sampling_times = Spell(stall.began_at, stall.timeout).sampling_times()
         elif stall and announcer.is_news(list(graph.sinks)):
             self.sampling_times.append(now)
         elif not stall and self.next_look - now < DEADLINE_SECONDS + SECONDS_BETWEEN_LOOKS:
-            return  # sampling an idle rank now would delay the verdict
-        if any(at <= now for at in self.sampling_times):
-            self._sample_and_tell(graph, ranks)
+            return False  # sampling an idle rank now would delay the verdict
+        return any(at <= now for at in self.sampling_times)
 
-    def _sample_and_tell(self, graph: WaitGraph, ranks: list[WatchedRank]) -> None:
-        waiting = {wait.waiter.rank.pid for wait in graph.chain}
+    def _sample_and_tell(self, first: Case, ranks: list[WatchedRank]) -> None:
+        if first.disagreement:
+            keep_calls(first.disagreement.rows, ranks)
+        waiting = {wait.waiter.rank.pid for wait in first.blocked.chain}
         sample_ranks(
             suspects=[rank for rank in ranks if rank.ring.pid not in waiting],
             others=[rank for rank in ranks if rank.ring.pid in waiting],
@@ -94,12 +114,32 @@ class Inspector:
         now = self.sampled_at = time.time()
         self.sampling_times = [at for at in self.sampling_times if at > now]
         self.archivist.save(SAVE_PATIENCE)
-        # A second reading, so that a job which was only suspended as a whole is not reported.
-        if graph.stall and (job := self._load()) and (verdict := diagnose(job)).stall:
-            if text := self.announcer.stalled(verdict, verdict.stall, now):
-                say(text)
-            elif due_at := self.announcer.due_at():
+        # A second reading, so that a passing state, or a suspended job, is not reported.
+        suspected = first.verdict.kind != "healthy" or first.blocked.cycles
+        if not suspected or (second := self._read()) is None:
+            return
+        verdict = second.verdict
+        if first.stalled.stall and (stall := second.stalled.stall):
+            text = self.announcer.stalled(verdict, stall, now)
+            if not text and (due_at := self.announcer.due_at()):
                 self.sampling_times.append(due_at)
+            self._tell(verdict, text)
+        if _is_settled(verdict):
+            self._tell(verdict, self.announcer.settled(verdict))
+        if verdict.proven and self.may_abort:
+            self._abort(verdict, ranks)
+
+    def _abort(self, verdict: Verdict, ranks: list[WatchedRank]) -> None:
+        self.archivist.save(SAVE_PATIENCE_BEFORE_ABORT)
+        last = self._read()
+        if last and last.verdict.proven and last.verdict.culprits == verdict.culprits:
+            self.may_abort = False
+            abort(ranks)
+
+    def _tell(self, verdict: Verdict, text: str | None) -> None:
+        if text:
+            say(text)
+            alert(self.spool, verdict, text)
 
     def _resolve(self, ranks: list[WatchedRank]) -> None:
         past_stall, text = self.announcer.resolved(time.time())
@@ -108,8 +148,14 @@ class Inspector:
         if text:
             say(text)
 
-    def _load(self) -> Job | None:
+    def _read(self) -> Case | None:
         job = build_job(live_snapshots(self.spool), problems=[])
-        if job is not None:
-            job.path = self.spool.run_folder
-        return job
+        if job is None:
+            return None
+        job.path = self.spool.run_folder
+        return Case(job)
+
+
+def _is_settled(verdict: Verdict) -> bool:
+    """Whether waiting for the threshold would add nothing."""
+    return verdict.proven or verdict.kind in ("mismatch", "crash", "exited", "slow")

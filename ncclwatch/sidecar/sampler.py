@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from ncclwatch.model.job import NS
+from ncclwatch.model.process import MAIN_THREAD, OWN_THREAD
 from ncclwatch.sidecar.py_spy import NoStacksError, dump_threads
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.trace.notes import Note
@@ -84,17 +85,25 @@ def _sample(rank: WatchedRank, before: Counters, dump: Dump) -> dict[str, Any]:
     }
     if before.io_bytes is not None and after.io_bytes is not None:
         sample["io_bytes_per_second"] = (after.io_bytes - before.io_bytes) / seconds
+    own = _own_report(rank)
     try:
         sample["threads"] = dump.result(timeout=0)
     except (NoStacksError, NotDoneError) as error:
         sample["problem"] = str(error) or "py-spy did not answer in time."
-        sample |= _own_report(rank)
+        sample |= own
+    # Before Python 3.11, py-spy cannot tell a thread's id without pausing the process.
+    native_ids = {thread["ident"]: thread["native_id"] for thread in own["threads"]}
+    sample["threads"] = [thread for thread in sample["threads"] if thread["name"] != OWN_THREAD]
     for thread in sample["threads"]:
-        native_id = thread["native_id"]
+        native_id = thread["native_id"] = thread["native_id"] or native_ids.get(thread["ident"])
         if native_id in before.thread_cpu and native_id in after.thread_cpu:
             thread["cpu"] = (after.thread_cpu[native_id] - before.thread_cpu[native_id]) / seconds
         with suppress(OSError):
-            thread["kernel_wait"] = Path(f"/proc/{pid}/task/{native_id}/wchan").read_text()
+            task = Path(f"/proc/{pid}/task/{native_id}")
+            thread["kernel_wait"] = (task / "wchan").read_text()
+            # After the system call's number come its arguments; a futex's fourth is its timeout.
+            no_timeout = (task / "syscall").read_text().split()[4:5] == ["0x0"]
+            thread["locked_for_good"] = "futex" in thread["kernel_wait"] and no_timeout
     return sample
 
 
@@ -110,5 +119,5 @@ def _child(pid: int, dump: Dump) -> dict[str, Any] | None:
     process = process_stat(pid)
     if process is None or not dump.done() or dump.exception() or not dump.result():
         return None  # most often, it is not a Python process
-    main = max(dump.result(), key=lambda thread: thread["native_id"] == pid)
+    main = max(dump.result(), key=lambda t: (t["native_id"] == pid, t["name"] == MAIN_THREAD))
     return {"pid": pid, "state": process.state, "stack": main["stack"]}

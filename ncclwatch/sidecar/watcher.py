@@ -75,7 +75,14 @@ class Watcher:
 
     def _wind_up(self) -> bool:
         """False if a rank has joined or resumed meanwhile."""
-        self.inspector.finish(list(self.ranks.values()))
+        verdict = self.inspector.finish(list(self.ranks.values()))
+        if (
+            verdict
+            and verdict.kind == "crash"
+            and not self.spool.get("run")
+            and self._others_come()
+        ):
+            return False
         saved_pulses = {ring: ring.pulse() for ring in self.ranks}
         saving = self.archivist.save(GRACE_SECONDS)
         if not saving.done.is_set():
@@ -87,3 +94,10 @@ class Watcher:
             if saving.succeeded:
                 self.spool.remove()
         return True
+
+    def _others_come(self) -> bool:
+        """A rank can crash while the others are still importing torch."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        while time.monotonic() < deadline and not self._pulses():
+            self._sleep()
+        return bool(self._pulses())

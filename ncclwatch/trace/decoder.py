@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from ncclwatch.model.calls import SetupCall
@@ -10,7 +11,15 @@ from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Frame, Stack, library_of
 from ncclwatch.model.groups import Group, Membership, Progress
 from ncclwatch.model.job import NS, PastStall, Rank
-from ncclwatch.model.process import STOPPED_STATES, ChildSample, Ending, Sample, ThreadSample
+from ncclwatch.model.process import (
+    STOPPED_STATES,
+    ChildSample,
+    Ending,
+    Origin,
+    Raised,
+    Sample,
+    ThreadSample,
+)
 from ncclwatch.trace.members import LARGEST_WORLD, from_runs
 from ncclwatch.trace.notes import Note, decode
 from ncclwatch.trace.slots import read_slots
@@ -68,7 +77,9 @@ class Decoder:
             raise DamagedTraceError(f"is from a job over the limit of {LARGEST_WORLD:,} ranks")
         self.world_size = max(self.world_size, process["world_size"])
         stack = StackBuilder(process["script"])
-        records, damaged = read_slots(snapshot.slots)
+        kept = map(bytes.fromhex, _values(snapshot, Note.KEPT_SLOT))
+        raised = (_raised(note, stack) for note in _values(snapshot, Note.RAISED))
+        records, damaged = read_slots(b"".join([snapshot.slots, *kept]))
         heartbeat_at = max(snapshot.pulse.heartbeat_ns, snapshot.started_ns) / NS
         observation = snapshot.note(Note.OBSERVATION) or {"at": heartbeat_at, "state": "S"}
         samples = [_sample(note, stack) for note in _values(snapshot, Note.SAMPLE)]
@@ -98,6 +109,8 @@ class Decoder:
             errors=LazyNotes(snapshot.payloads(Note.ERROR), str),
             setup_calls=[self._setup(note, stack) for note in _values(snapshot, Note.SETUP)],
             samples=samples,
+            raised=sorted(raised, key=lambda error: error.at),
+            label_changes=LazyNotes(snapshot.payloads(Note.LABELS), itemgetter("at", "labels")),
             ending=_ending(snapshot, stack, unwitnessed_death_at),
             stopped=observation["state"] in STOPPED_STATES,
             recording_ended=snapshot.note(Note.RECORDING_END),
@@ -165,15 +178,21 @@ def _sample(note: Any, stack: StackBuilder) -> Sample:
     return Sample(**note | {"threads": threads, "children": children})
 
 
+def _raised(note: Any, stack: StackBuilder) -> Raised:
+    return Raised(**note | {"origin": Origin(note["origin"]), "stack": stack(note["stack"])})
+
+
 def _ending(snapshot: Snapshot, stack: StackBuilder, dead_since: float | None) -> Ending | None:
     script = snapshot.note(Note.SCRIPT_END) or {}
     death = snapshot.note(Note.DEATH) or {}
+    fatal = snapshot.note(Note.FATAL_SIGNAL) or {}
     if not script and not death and dead_since is None:
         return None
     return Ending(
         script_ended_at=script.get("at"),
         exception=script.get("exception"),
-        stack=stack(script.get("stack", ())),
+        stack=stack(script.get("stack") or fatal.get("stack", ())),
         died_at=death.get("at", dead_since),
-        exit_code=death.get("exit_code"),
+        exit_code=-fatal["signal"] if fatal else death.get("exit_code"),
+        witnessed=bool(death),
     )

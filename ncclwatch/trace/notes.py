@@ -33,11 +33,15 @@ class Note(IntEnum):
     SCRIPT_END = 8
     RECORDING_END = 9
     OWN_STACKS = 10
+    RAISED = 17
+    LABELS = 18
     # Written by whoever watches the rank:
     SAMPLE = 11
     DEATH = 12
     PAST_STALLS = 13
     OBSERVATION = 14
+    FATAL_SIGNAL = 15
+    KEPT_SLOT = 16
 
 
 Key = tuple[int, int]

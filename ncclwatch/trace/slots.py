@@ -24,7 +24,7 @@ ISSUE_FIELDS = (
 )
 OUTCOME_FIELDS = (
     *(("outcome_index", "Q"), ("seq", "q"), ("blocked_ns", "q"), ("finished_ns", "q")),
-    ("state", "I"),
+    *(("state", "H"), ("awaited", "H")),
 )
 ISSUE = struct.Struct("<" + "".join(code for _, code in ISSUE_FIELDS))
 OUTCOME = struct.Struct("<" + "".join(code for _, code in OUTCOME_FIELDS))
@@ -46,6 +46,7 @@ class Entry(Protocol):
     blocked_ns: int
     finished_ns: int
     state: int
+    awaited: int
     slot: int
     issue: bytes  # the sealed first half
 
@@ -100,12 +101,17 @@ class SlotWriter:
 
 
 def _outcome(entry: Entry) -> tuple[int, ...]:
-    return entry.index, entry.seq, entry.blocked_ns, entry.finished_ns, entry.state
+    return entry.index, entry.seq, entry.blocked_ns, entry.finished_ns, entry.state, entry.awaited
 
 
 def without_unused_slots(ring: bytes) -> bytes:
     used = np.flatnonzero(np.frombuffer(ring, SLOT)["index"])
     return ring[: (int(used[-1]) + 1) * SLOT_SIZE] if len(used) else b""
+
+
+def find_slot(ring: bytes, index: int) -> bytes | None:
+    places = np.flatnonzero(np.frombuffer(ring, SLOT)["index"] == index) * SLOT_SIZE
+    return next((ring[start : start + SLOT_SIZE] for start in places), None)
 
 
 def read_slots(ring: bytes) -> tuple[Records, int]:
@@ -127,7 +133,7 @@ def read_slots(ring: bytes) -> tuple[Records, int]:
     if torn.any():
         records["seq"][torn] = intact["provisional_seq"][torn]
         records["state"][torn] = State.UNKNOWN
-        records["blocked_ns"][torn] = records["finished_ns"][torn] = 0
+        records["blocked_ns"][torn] = records["finished_ns"][torn] = records["awaited"][torn] = 0
     return records, int(np.count_nonzero(~issue_ok))
 
 

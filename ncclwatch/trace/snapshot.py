@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ncclwatch.model.errors import DamagedTraceError
+from ncclwatch.trace.fatal import LONGEST_DUMP, fatal_signal_note
 from ncclwatch.trace.header import HEADER_SIZE, PULSE_OFFSET, SLOT_SIZE, Header, Pulse
 from ncclwatch.trace.notes import Key, Note, decode, encode, pack_notes, read_notes
 from ncclwatch.trace.ring import RingFile
@@ -34,9 +35,11 @@ class Snapshot:
             areas = [file.read(header.note_area_size) for _ in range(header.note_areas)]
             if file.tell() < header.file_size:
                 raise DamagedTraceError("is cut short; copy it again")
+            fatal = fatal_signal_note(file.read(LONGEST_DUMP))
         notes, unread = read_notes(*areas)
         if header.note_areas > 1:
             slots = without_unused_slots(slots)
+            notes |= {(Note.FATAL_SIGNAL, 0): encode(fatal)} if fatal else {}
         elif unread:
             raise DamagedTraceError("has damaged notes; copy it again")
         return cls(header.started_ns, Pulse.unpack(head), slots, notes)

@@ -90,6 +90,9 @@ class SpoolInfo:
     output: str
     stall_seconds: float
     py_spy: str | None
+    abort: bool
+    command: str | None  # receives each verdict
+    working_folder: str  # the job's, for that command
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,13 @@ class Spool:
             return (self.path / name).read_text()
         except FileNotFoundError:
             return None
+
+    def take(self, name: str) -> str | None:
+        """Of all who try, one gets the value."""
+        with suppress(FileNotFoundError):
+            mine = (self.path / name).rename(self.path / f"{name}-for-{os.getpid()}")
+            return mine.read_text()
+        return None
 
     def set(self, name: str, value: str) -> None:
         replace_file(self.path / name, value.encode())

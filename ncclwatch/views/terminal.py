@@ -12,7 +12,7 @@ from ncclwatch.views.stacks import call_site, trail
 
 WIDTH, HEIGHT = 100, 24
 # Findings shown of each part, and steps in each stack; tried in turn until the report fits.
-DETAIL_LEVELS = ((3, 9), (2, 7), (2, 5), (1, 5), (1, 3))
+DETAIL_LEVELS = ((4, 9), (3, 9), (2, 7), (2, 5), (1, 5), (1, 3))
 LONGEST_TEXT = 3 * WIDTH - 20
 
 
@@ -21,6 +21,8 @@ def render(verdict: Verdict, closing: str | None = None) -> str:
         lines = list(_lines(verdict, findings, steps))
         if len(lines) < HEIGHT:
             break
+    else:
+        lines[HEIGHT - 2 :] = ["  ... --json has the rest."]
     if verdict.path is not None:
         lines.append(f"  {closing or 'Traces:'} {shell_path(verdict.path)}")
     return "\n".join(map(printable, lines)).rstrip()
@@ -72,7 +74,9 @@ def _headline(verdict: Verdict) -> str:
 def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
     whole_trail = finding.part in ("culprit", "helper")
     steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack)
-    yield from _wrapped(finding.text + (":" if steps and whole_trail else "" if steps else "."))
+    labels = ", ".join(f"{name}={value}" for name, value in finding.labels.items())
+    ending = ":" if steps and whole_trail else "" if steps else "."
+    yield from _wrapped(finding.text, suffix=(f" [{labels[:WIDTH]}]" if labels else "") + ending)
     line = "" if whole_trail else "at "
     for number, step in enumerate(printable(step)[: WIDTH - 10] for step in steps):
         if number and len(line) + len(step) > WIDTH - 7:
@@ -84,8 +88,10 @@ def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
         yield f"    {line}"
 
 
-def _wrapped(text: str, indent: str = "  ") -> list[str]:
-    text = printable(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")
+def _wrapped(text: str, indent: str = "  ", suffix: str = "") -> list[str]:
+    text = printable(
+        text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "..."
+    ) + printable(suffix)
     return textwrap.wrap(
         text, WIDTH, initial_indent=indent, subsequent_indent="    ", break_on_hyphens=False
     )

@@ -1,0 +1,69 @@
+"""Ranks wait for each other in a cycle."""
+
+from collections import defaultdict
+
+from ncclwatch.diagnosis.graph import Cycle, WaitGraph
+from ncclwatch.diagnosis.threads import cannot_move
+from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.diagnosis.waiters import waiter_finding, waiter_findings
+from ncclwatch.model.calls import Call
+from ncclwatch.model.verdict import Verdict
+from ncclwatch.model.wording import ranks_named
+
+LONGEST_LOOP_SHOWN = 6
+ADVICE = {
+    "threads": "Threads reach these calls in a different order on each rank. Make the calls from"
+    " one thread, and hold no lock across a call.",
+    "transfers": "Each rank waits for the other end before it does its own part. Let one side"
+    " receive first, or post both with batch_isend_irecv, and check that the tags agree.",
+    "groups": "Make these calls in the same order on every rank, across all groups.",
+}
+
+
+def find_deadlock(graph: WaitGraph) -> Verdict | None:
+    if not graph.cycles:
+        return None
+    culprits = sorted(rank for cycle in graph.cycles for rank in cycle)
+    binding = [waits for cycle in graph.cycles for waits in cycle.values()]
+    proven = all(
+        cannot_move(waits) and any(wait.certain and wait.is_settled for wait in waits)
+        for waits in binding
+    )
+    stall = graph.stalled[0].as_stall()
+    evidence = []
+    for cycle in graph.cycles:
+        alike: dict[object, list[Wait]] = defaultdict(list)
+        for wait, *_ in cycle.values():
+            alike[wait.lane, wait.seq, wait.holders].append(wait)
+        evidence += [waiter_finding(waits, "call", name_holders=True) for waits in alike.values()]
+    return Verdict(
+        kind="deadlock",
+        culprits=culprits,
+        confidence="high" if proven else "medium",
+        summary=f"{ranks_named(culprits)} {'wait' if stall.ongoing else 'waited'} for each other:"
+        f" {_loop(graph.cycles[0])}",
+        evidence=evidence + waiter_findings(graph.leading_to(culprits), culprits),
+        advice=[ADVICE[_shape([wait for waits in binding for wait in waits])]],
+        stall=stall,
+        proven=proven,
+    )
+
+
+def _loop(cycle: Cycle) -> str:
+    """One way round, as `0 -> 1 -> 0`."""
+    places: dict[int, int] = {}
+    rank = next(iter(cycle))
+    while rank not in places:
+        places[rank] = len(places)
+        rank = min(holder for wait in cycle[rank] for holder in wait.holders if holder != rank)
+    loop = list(map(str, places))[places[rank] :]
+    if len(loop) > LONGEST_LOOP_SHOWN:
+        loop[LONGEST_LOOP_SHOWN - 2 : -1] = ["..."]
+    return " -> ".join([*loop, str(rank)])
+
+
+def _shape(waits: list[Wait]) -> str:
+    if len({wait.thread for wait in waits}) > 1:
+        return "threads"
+    transfers = (isinstance(w.call, Call) and w.call.tag is not None for w in waits)
+    return "transfers" if all(transfers) else "groups"

@@ -1,0 +1,118 @@
+"""Walk back through call sites to the call that some ranks skipped or added.
+
+Look-alike calls go on pairing up after that, each with a neighbour of its true partner.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ncclwatch.diagnosis.alignment import Parts
+from ncclwatch.diagnosis.disagreements import Codes, signatures
+from ncclwatch.diagnosis.standing import LaneKey, Rows, Standing
+from ncclwatch.diagnosis.waiters import call_finding
+from ncclwatch.model.frames import framework_frame, own_frames
+from ncclwatch.model.verdict import Finding
+from ncclwatch.model.wording import counted, ranks_named
+
+LARGEST_SHIFT = 64
+MOST_HISTORIES = 16
+# Of the calls after the slip, the share that the shift must explain.
+LEAST_FIT = 0.9
+
+
+class Slip(NamedTuple):
+    place: int
+    skipped: int  # negative for calls that were added
+    gain: int  # how many more calls line up
+
+
+@dataclass
+class Divergence:
+    ranks: list[int]
+    others: list[int]
+    is_minority: bool
+    convincing: bool  # it explains more than the one call at which the job stopped
+    finding: Finding
+
+
+def find_divergence(key: LaneKey, parts: Parts, last_seq: int) -> Divergence | None:
+    first_seq = max(_unbroken_from(standing, lane.rows) for standing, lane in parts.items())
+    rows: dict[Standing, Rows] = {}
+    for standing, lane in parts.items():
+        seqs = standing.records["seq"][lane.rows]
+        rows[standing] = lane.rows[(seqs >= first_seq) & (seqs <= last_seq + LARGEST_SHIFT)]
+    histories = _histories(rows)
+    if not 1 < len(histories) <= MOST_HISTORIES:
+        return None
+    codes: dict[object, int] = {}
+    tokens = [_tokens(history[0], rows[history[0]], codes) for history in histories]
+    slips = [_slip(tokens[0], own) for own in tokens]
+    slipped = {number: slip for number, slip in enumerate(slips) if slip}
+    if len({slip.skipped for slip in slipped.values()}) != 1:
+        return None  # ranks that take turns at two branches look shifted each by another amount
+    number, slip = next(iter(slipped.items()))
+    ranks = sorted(standing.rank.rank for n in slipped for standing in histories[n])
+    others = sorted({standing.rank.rank for standing in parts} - set(ranks))
+    maker = histories[0 if slip.skipped > 0 else number][0]
+    count = "the call" if abs(slip.skipped) == 1 else f"{counted(abs(slip.skipped), 'call')} from"
+    did = "skipped" if slip.skipped > 0 else "added"
+    lead = f"First divergence: unlike {ranks_named(others)}, {ranks_named(ranks)} {did} {count}"
+    return Divergence(
+        ranks=ranks,
+        others=others,
+        is_minority=2 * len(others) > len(key.members),
+        convincing=slip.gain > 2,
+        finding=call_finding("cause", lead, ranks, maker, int(rows[maker][slip.place])),
+    )
+
+
+def _unbroken_from(standing: Standing, rows: Rows) -> int:
+    """The number from which the ring holds each of the lane's calls once."""
+    seqs = standing.records["seq"][rows]
+    breaks = np.flatnonzero(np.diff(seqs) != 1)
+    return int(seqs[breaks[-1] + 1 if len(breaks) else 0]) if len(seqs) else 0
+
+
+def _histories(rows: dict[Standing, Rows]) -> list[list[Standing]]:
+    """Ranks with the same call sites, the most common first, each led by its furthest rank."""
+    alike: dict[bytes, list[Standing]] = defaultdict(list)
+    by_length = sorted((s for s in rows if len(rows[s])), key=lambda s: -len(rows[s]))
+    for standing in by_length:
+        sites = standing.records["stack"][rows[standing]].tobytes()
+        known = (longer for longer in alike if longer.startswith(sites))
+        alike[next(known, sites) if len(alike) <= MOST_HISTORIES else b""].append(standing)
+    return sorted(alike.values(), key=len, reverse=True)
+
+
+def _tokens(standing: Standing, rows: Rows, codes: dict[object, int]) -> Codes:
+    """One number for each call site and signature, whatever the paths on the rank's host."""
+    records, sites = standing.records[rows], {}
+    for stack_id in np.unique(records["stack"]).tolist():
+        stack = standing.rank.stacks.get(stack_id, ())
+        frames = (*own_frames(stack), framework_frame(stack))
+        sites[stack_id] = tuple(frame.place for frame in frames if frame)
+    calls = zip(records["stack"].tolist(), signatures(records).tolist(), strict=True)
+    return np.array([codes.setdefault((sites[site], what), len(codes)) for site, what in calls])
+
+
+def _slip(usual: Codes, own: Codes) -> Slip | None:
+    """The one shift, from one place on, that makes the most calls line up."""
+    length = min(len(usual), len(own))
+    level = usual[:length] == own[:length]
+    best: Slip | None = None
+    for skipped in sorted(range(-LARGEST_SHIFT, LARGEST_SHIFT + 1), key=abs)[1:]:
+        ahead, behind = (usual, own) if skipped > 0 else (own, usual)
+        overlap = min(length, len(ahead) - abs(skipped))
+        if overlap <= 0:
+            continue
+        shifted = ahead[abs(skipped) :][:overlap] == behind[:overlap]
+        # Calls that the shift pushes past the end cannot be compared, and count for neither.
+        gains = np.cumsum((shifted.astype(int) - level[:overlap])[::-1])
+        tail = int(np.argmax(gains)) + 1
+        gain, fits = int(gains[tail - 1]), shifted[-tail:].mean() >= LEAST_FIT
+        if fits and gain > (best.gain if best else 0):
+            best = Slip(overlap - tail, skipped, gain)
+    return best

@@ -1,0 +1,85 @@
+"""A rank finished its script, or began teardown, while others still need it."""
+
+from collections import defaultdict
+
+from ncclwatch.diagnosis.failures import Failure, failure_findings
+from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.standing import Standing
+from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.diagnosis.waiters import absence, waiter_findings
+from ncclwatch.model.calls import DESTROY
+from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.wording import counted, ranks_named, sentence
+
+# Peers notice a closed connection a little before the sidecar notices the process's end.
+NOTICING_SECONDS = 1.0
+ADVICE = (
+    "Give every rank the same number of steps: look for uneven data, or a break or return that"
+    " only some ranks take. drop_last=True, or DDP's join(), evens out the data."
+)
+
+
+def find_exited(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
+    departed = _departed(graph, failures)
+    if not departed:
+        return None
+    culprits = sorted(departed)
+    waits = graph.leading_to(culprits)
+    alike: dict[object, list[int]] = defaultdict(list)
+    for rank in culprits:
+        standing = graph.standings[rank]
+        alike[_how(standing), standing.last_call_site].append(rank)
+    evidence = [_finding(graph.standings[r[0]], departed[r[0]], r) for r in alike.values()]
+    victims = {wait.rank for wait in waits} - set(culprits)
+    stall = waits[0].as_stall()
+    advice = [ADVICE]
+    if len(culprits) > len(victims):
+        advice.append(f"Most ranks left, so {ranks_named(victims)} may have a step too many.")
+    return Verdict(
+        kind="exited",
+        culprits=culprits,
+        confidence="high",
+        summary=f"{ranks_named(culprits)} left while {counted(len(victims), 'rank')} still needed"
+        f" {'it' if len(culprits) == 1 else 'them'}",
+        evidence=evidence + waiter_findings(waits, culprits) + failure_findings(failures)[:1],
+        advice=advice,
+        stall=stall,
+        proven=stall.ongoing,
+    )
+
+
+def _departed(graph: WaitGraph, failures: list[Failure]) -> dict[int, Wait]:
+    """Not those that left because something had already gone wrong."""
+    too_late = min(
+        (f.at + (0 if f.timed_out_after else NOTICING_SECONDS) for f in failures[:1]),
+        default=float("inf"),
+    )
+    troubled = {failure.rank for failure in failures if not failure.after_clean_end}
+    needs: dict[object, Wait] = {}
+    for wait in graph.chain:
+        if wait.can_stall:
+            needs.setdefault((wait.lane, wait.holders), wait)
+    departed: dict[int, Wait] = {}
+    for wait in needs.values():
+        for rank in wait.holders - troubled:
+            standing = graph.standings[rank]
+            left_at = standing.left_at(wait.lane)
+            # A host can run on to its end while its device still waits for someone else.
+            own_waits = (own for own in graph.waits_of.get(rank, ()) if own.lane and not own.soft)
+            if left_at is not None and left_at <= too_late and not any(own_waits):
+                departed.setdefault(rank, wait)
+    return departed
+
+
+def _how(standing: Standing) -> str:
+    ending = standing.rank.ending
+    if any(setup.function == DESTROY for setup in standing.setup_calls[-1:]) or ending is None:
+        return f"called {DESTROY}"
+    return "finished the script" if ending.script_ended_at else ending.describe()
+
+
+def _finding(standing: Standing, wait: Wait, ranks: list[int]) -> Finding:
+    text = f"{ranks_named(ranks)} {absence(standing, wait, ranks, over=True)}, and"
+    text += f" {_how(standing)}. The last call was"
+    labels = standing.labels
+    return Finding("call", sentence(text), ranks, standing.last_call_site, labels)

@@ -1,0 +1,100 @@
+"""Every member entered the call correctly, so the fault lies below the script."""
+
+from collections import defaultdict
+
+from ncclwatch.diagnosis.alignment import counts_alike
+from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
+from ncclwatch.diagnosis.failures import Failure, failure_findings, first_of_each_rank
+from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.standing import LaneKey, Standing
+from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.diagnosis.waiters import describe_call, waiter_finding, waiter_findings
+from ncclwatch.model.symptoms import NETWORK
+from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.wording import agree, ranks_named
+
+# A rank that outlives a broken connection by this long did not break it by dying.
+ALIVE_SECONDS = 0.1
+
+
+def find_device(graph: WaitGraph) -> Verdict | None:
+    """A call that needs everyone is finished on most members, and still pending on a few."""
+    for (key, seq), waits in _calls_that_all_entered(graph).items():
+        first, parts = waits[0], graph.scene.positions.parts[key]
+        needs_everyone = NEEDS_EVERYONE[first.waiter.records["op"][parts[first.waiter].open_rows]]
+        if first.on_host or not needs_everyone[parts[first.waiter].open_seqs == seq].all():
+            continue
+        done = [standing.rank.rank for standing, lane in parts.items() if lane.has_finished(seq)]
+        stuck = [w for w in waits if w.is_settled and w.waiter.oldest_queued == w.source]
+        culprits = sorted(wait.rank for wait in stuck)
+        if not stuck or len(done) < len(stuck) or len(done) + len(stuck) < len(parts):
+            continue
+        hosts = ", ".join(sorted({wait.waiter.rank.host for wait in stuck}))
+        return Verdict(
+            kind="device",
+            culprits=culprits,
+            confidence="medium",
+            summary=f"the {agree(culprits, 'GPU', 'GPUs')} of {ranks_named(culprits)} stopped"
+            " confirming work",
+            evidence=[
+                waiter_finding(stuck, "call"),
+                Finding("cause", f"That call has finished on {ranks_named(done)}", done),
+                *waiter_findings(graph.leading_to(culprits), culprits),
+            ],
+            advice=[f"Check `nvidia-smi -q` and `dmesg` for Xid errors on {hosts}."],
+            stall=graph.stall,
+        )
+    return None
+
+
+def find_transport(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
+    for (key, seq), waits in _calls_that_all_entered(graph).items():
+        parts = graph.scene.positions.parts[key]
+        behind = [standing for standing, lane in parts.items() if not lane.has_finished(seq)]
+        if any(wait.unseen for wait in waits) or not all(_is_at(s, key, seq) for s in behind):
+            continue
+        texts = (failure.exception or "" for failure in failures[:1] if not failure.timed_out_after)
+        explicit = any(map(NETWORK.search, texts))
+        advice = "Check the network between these ranks, and run again with NCCL_DEBUG=INFO."
+        if not explicit and not waits[0].on_host:
+            advice += " A GPU that hangs in an earlier kernel looks the same."
+        return Verdict(
+            kind="transport",
+            culprits=[],
+            confidence="high" if explicit else "medium",
+            summary=f"all members entered {describe_call(waits[0].call).partition(' (')[0]} alike,"
+            f" and it {'failed' if failures else 'hangs'}",
+            evidence=waiter_findings([*waits, *graph.chain]) + failure_findings(failures)[:1],
+            advice=[advice],
+            stall=graph.stall,
+        )
+    return None
+
+
+def find_broken_connection(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
+    """A call lost a connection while every rank was alive."""
+    if not failures or not failures[0].call or failures[0].timed_out_after:
+        return None
+    ends = (failure for failure in first_of_each_rank(failures).values() if not failure.echo)
+    if graph.job.missing_ranks or any(end.at < failures[0].at + ALIVE_SECONDS for end in ends):
+        return None
+    return find_transport(graph, failures)
+
+
+def _calls_that_all_entered(graph: WaitGraph) -> dict[tuple[LaneKey, int], list[Wait]]:
+    calls: dict[tuple[LaneKey, int], list[Wait]] = defaultdict(list)
+    for wait in graph.unexplained:
+        if wait.lane and wait.confirmed:
+            calls[wait.lane, wait.seq].append(wait)
+    parts = graph.scene.positions.parts
+    # Where the numbers were only guessed to line up, the calls were not compared.
+    return {call: waits for call, waits in calls.items() if counts_alike(call[0], parts[call[0]])}
+
+
+def _is_at(standing: Standing, key: LaneKey, seq: int) -> bool:
+    """Whether the call is the rank's oldest unfinished one, as far as can be told."""
+    lane = standing.lanes[key]
+    rows = lane.open_rows[lane.open_seqs == seq]
+    if standing.dead or not len(rows):
+        return False
+    return lane.on_host or (standing.oldest_queued == rows[0] and standing.is_clear_up_to(rows[0]))

@@ -1,0 +1,84 @@
+"""Ranks issued incompatible calls at the same position."""
+
+from ncclwatch.diagnosis.disagreements import Disagreement, lanes_of
+from ncclwatch.diagnosis.divergence import Divergence, find_divergence
+from ncclwatch.diagnosis.failures import Failure, was_aborted_by_backend
+from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.waiters import call_finding
+from ncclwatch.model.ops import State
+from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.wording import agree, ranks_named, sentence
+
+LANES_WALKED = 8
+SAME_CALLS = "Look for a branch, an early continue or a caught error that only {who} took."
+ADVICE = {
+    "op": "Every rank must make the same calls in the same order. " + SAME_CALLS,
+    "root": "Pass the same root on every rank. It is a global rank, also in a subgroup.",
+    "dtype": "Cast the tensor to one dtype on every rank before the call.",
+    "size": "The tensors must fit each other. Pad them, or exchange their sizes first.",
+    "reduce op": "Pass the same reduce op on every rank.",
+    "splits": "Exchange the split sizes first, with an all_to_all of the counts.",
+}
+
+
+def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Failure]) -> Verdict:
+    key, culprits = found.key, found.culprits
+    by_rank = {standing.rank.rank: (standing, row) for standing, row in found.rows.items()}
+    evidence = [
+        call_finding("call", sentence(f"{ranks_named(side)} called"), side, *by_rank[side[0]])
+        for side in sorted(found.sides, key=lambda side: side[0] not in culprits)
+    ]
+    evidence += [Finding("cause", detail) for detail in found.details]
+    advice = ADVICE[found.about.partition(" and ")[0]]
+    if key.is_collective and not found.details:
+        divergence = find_divergence(key, lanes_of(graph.scene)[key], found.seq)
+        if divergence and set(divergence.ranks) in [set(culprits), *map(set, found.sides)]:
+            evidence.append(divergence.finding)
+            advice = ADVICE["op"]
+
+    states = [standing.records["state"][row] for standing, row in found.rows.items()]
+    if all(state == State.FINISHED for state in states):
+        evidence.append(Finding("note", "The call finished, so its result cannot be trusted"))
+    if aborted := [failure.rank for failure in failures if was_aborted_by_backend(failure)]:
+        text = f"The backend aborted {ranks_named(aborted)} as a result"
+        evidence.append(Finding("note", text, aborted))
+    stuck = [w for w in graph.stalled if w.confirmed and found.rows.get(w.waiter) == w.source]
+
+    where = f"call #{found.seq} of {key.group.label}"
+    everyone = ranks_named([rank for side in found.sides for rank in side])
+    who = f"{ranks_named(culprits)} {agree(culprits, 'differs', 'differ')}"
+    all_in = not any(wait.holders or wait.unseen for wait in stuck)
+    cannot_finish = found.about == "op" or (all_in and found.about != "reduce op")
+    return Verdict(
+        kind="mismatch",
+        culprits=culprits,
+        confidence="high",
+        summary=f"{who if culprits else f'{everyone} disagree'} in the {found.about} of {where}",
+        evidence=evidence,
+        advice=[advice.format(who=ranks_named(culprits) if culprits else "some ranks")],
+        stall=stuck[0].as_stall() if stuck else None,
+        proven=cannot_finish and any(w.is_settled and w.as_stall().ongoing for w in stuck),
+    )
+
+
+def divergence_behind(graph: WaitGraph) -> Divergence | None:
+    """Of a hang in which every pair of calls was compatible."""
+    lanes = lanes_of(graph.scene)
+    waits = {w.lane: w for w in graph.chain if w.lane in lanes and w.lane and w.lane.is_collective}
+    for key, wait in list(waits.items())[:LANES_WALKED]:
+        found = find_divergence(key, lanes[key], wait.seq)
+        if found and found.convincing:
+            return found
+    return None
+
+
+def describe_divergence(found: Divergence) -> Verdict:
+    who = ranks_named(found.ranks)
+    return Verdict(
+        kind="mismatch",
+        culprits=found.ranks,
+        confidence="medium",
+        summary=f"{who} got out of step with {ranks_named(found.others)}",
+        evidence=[found.finding],
+        advice=[ADVICE["op"].format(who=who)],
+    )

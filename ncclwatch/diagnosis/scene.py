@@ -1,0 +1,29 @@
+"""A job at one moment: where every rank stood, and what each waited for."""
+
+from collections.abc import Mapping
+
+from ncclwatch.diagnosis.call_waits import call_waits
+from ncclwatch.diagnosis.positions import Positions
+from ncclwatch.diagnosis.setup_waits import setup_waits
+from ncclwatch.diagnosis.standing import Standing
+from ncclwatch.model.job import Job
+
+
+class Scene:
+    def __init__(
+        self, job: Job, offsets: dict[str, float], moments: Mapping[int, float] | None = None
+    ) -> None:
+        """A rank with no entry in `moments` is taken as it was last seen."""
+        self.job = job
+        self.everyone = {
+            number: Standing(rank, offsets[rank.host], (moments or {}).get(number))
+            for number, rank in job.ranks.items()
+        }
+        # Without a complete record a rank's position is unknown, and it could look behind.
+        self.standings = {
+            number: standing
+            for number, standing in self.everyone.items()
+            if standing.rank.recording_ended is None and not standing.rank.damaged_records
+        }
+        self.positions = Positions(self.standings)
+        self.waits = [*call_waits(self.positions), *setup_waits(self.standings, job.world_size)]

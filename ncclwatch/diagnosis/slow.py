@@ -1,0 +1,125 @@
+"""The job advances, but the same ranks keep the others waiting."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ncclwatch.diagnosis.alignment import Parts
+from ncclwatch.diagnosis.disagreements import lanes_of
+from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, Seconds, common_rows, paces
+from ncclwatch.diagnosis.scene import Scene
+from ncclwatch.diagnosis.standing import Rows, Standing
+from ncclwatch.model.frames import Stack, telling_frame
+from ncclwatch.model.job import NS
+from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
+
+LEAST_SHARE = 0.2
+LEAST_SECONDS = 0.25
+# In standard errors. A balanced job's noise, or a few long checkpoints, stay below it.
+LEAST_CONSISTENCY = 4.0
+# A device's progress is read five times a second, so hosts' clocks are aligned no better.
+LEAST_LATENESS = 0.25
+
+
+class Delay(NamedTuple):
+    standing: Standing
+    rows: Rows
+    excess: Seconds  # over a typical member, in each stretch
+    share: float
+    is_slow: bool
+
+    @property
+    def seconds(self) -> float:
+        return max(float(self.excess.sum()), 0.0)
+
+
+def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
+    """`slow`, or the healthy verdict with what each rank has cost."""
+    worst: dict[int, Delay] = {}
+    notes: list[Finding] = []
+    for key, parts in lanes_of(scene).items():
+        if key.is_collective and not all(lane.on_host for lane in parts.values()):
+            notes = notes or list(_late_hosts(parts))
+        elif key.is_collective:
+            for delay in (delay for pace in paces(parts) for delay in _delays(pace)):
+                known = worst.setdefault(delay.standing.rank.rank, delay)
+                if (delay.is_slow, delay.seconds) > (known.is_slow, known.seconds):
+                    worst[delay.standing.rank.rank] = delay
+    delays = {rank: round(worst[rank].seconds, 3) for rank in sorted(worst)}
+    slow = sorted((d for d in worst.values() if d.is_slow), key=lambda delay: -delay.seconds)
+    if not slow:
+        return replace(healthy, evidence=healthy.evidence + notes, delays=delays)
+
+    culprits = sorted(delay.standing.rank.rank for delay in slow)
+    alike: dict[tuple[Stack, Stack], list[Delay]] = defaultdict(list)
+    for delay in slow:
+        alike[_costliest_stretch(delay)].append(delay)
+    findings = [_finding(same, *stretch) for stretch, same in alike.items()]
+    before, after = map(_place, next(iter(alike)))
+    return Verdict(
+        kind="slow",
+        culprits=culprits,
+        confidence="high",
+        summary=f"{ranks_named(culprits)} {agree(culprits, 'keeps', 'keep')} the others waiting"
+        f" {slow[0].share:.0%} of the time",
+        evidence=findings + healthy.evidence,
+        advice=[
+            f"Profile {ranks_named(findings[0].ranks)} between {before} and {after}. If its work is"
+            " the same as the others', look at its data, its CPUs and its host."
+        ],
+        delays=delays,
+    )
+
+
+def _delays(pace: Pace) -> Iterator[Delay]:
+    count, stretches = pace.worked.shape
+    typical = np.argsort(pace.worked.sum(axis=1))[(count - 1) // 2]
+    excess, took = pace.worked - pace.worked[typical], pace.took[typical].sum()
+    seconds = excess.sum(axis=1)
+    noise = excess.std(axis=1, ddof=1) * math.sqrt(stretches)
+    # Among many members, some stand out by chance.
+    consistent = seconds >= noise * max(LEAST_CONSISTENCY, 1.5 + math.sqrt(2 * math.log(count)))
+    is_slow = consistent & (seconds >= max(LEAST_SHARE * took, LEAST_SECONDS))
+    for n, standing in enumerate(pace.members):
+        share = min(float(seconds[n] / took), 1.0) if took else 0.0
+        yield Delay(standing, pace.rows[n], excess[n], share, bool(is_slow[n]))
+
+
+def _costliest_stretch(delay: Delay) -> tuple[Stack, Stack]:
+    rank = delay.standing.rank
+    sites = rank.records["stack"][delay.rows]
+    pairs, kinds = np.unique(np.column_stack([sites[:-1], sites[1:]]), axis=0, return_inverse=True)
+    before, after = pairs[np.argmax(np.bincount(kinds.ravel(), delay.excess))].tolist()
+    return rank.stacks.get(before, ()), rank.stacks.get(after, ())
+
+
+def _place(stack: Stack) -> str:
+    frame = telling_frame(stack)
+    return frame.place if frame else "an unknown place"
+
+
+def _finding(delays: list[Delay], before: Stack, after: Stack) -> Finding:
+    worst, ranks = delays[0], sorted(delay.standing.rank.rank for delay in delays)
+    text = f"{ranks_named(ranks)}{agree(ranks, f' ({worst.standing.rank.host})', '')} caused"
+    text += f" {duration(worst.seconds)} of waiting over {counted(len(worst.rows), 'call')},"
+    text += f" mostly between the call at {_place(before)} and the one"
+    return Finding("call", sentence(text), ranks, after)
+
+
+def _late_hosts(parts: Parts) -> Iterator[Finding]:
+    """A host that queues work late has delayed nobody while its GPU still has work to do."""
+    rows = common_rows(parts)
+    if rows.shape[1] < FEWEST_CALLS:
+        return
+    members = zip(parts, rows, strict=True)
+    issued = np.array([s.records["issued_ns"][own] / NS - s.offset for s, own in members])
+    lags = np.median(issued - np.quantile(issued, 0.5, axis=0, method="lower"), axis=1)
+    if late := [s.rank.rank for s, lag in zip(parts, lags, strict=True) if lag >= LEAST_LATENESS]:
+        text = f"{ranks_named(late)} {agree(late, 'issues', 'issue')} calls"
+        text += f" {duration(lags.max())} later than the others, which alone delays nobody on a GPU"
+        yield Finding("note", sentence(text), late)

@@ -1,0 +1,35 @@
+"""The launch or the rendezvous failed, with no rank of its own at fault."""
+
+from ncclwatch.diagnosis.failures import Failure, failure_findings
+from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.waiters import waiter_findings
+from ncclwatch.model.calls import INIT, SetupCall
+from ncclwatch.model.verdict import Verdict
+from ncclwatch.model.wording import ranks_named
+
+
+def find_startup(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
+    joining = [
+        wait
+        for wait in graph.unexplained
+        if isinstance(wait.source, SetupCall) and wait.source.function == INIT
+    ]
+    failed = [failure for failure in failures[:1] if failure.call == INIT]
+    # While ranks without a trace may yet come, they may as well be stragglers on another node.
+    if not failed and not (joining and not graph.job.missing_ranks):
+        return None
+    if any("address already in use" in failure.text.lower() for failure in failed):
+        advice = "Another process holds the rendezvous port. End it, or set another MASTER_PORT."
+    elif missing := graph.job.missing_ranks:
+        advice = f"Check that {ranks_named(missing)} started, and that WORLD_SIZE is right."
+    else:
+        advice = "Check that every rank has the same MASTER_ADDR and MASTER_PORT, and can reach it."
+    return Verdict(
+        kind="startup",
+        culprits=[],
+        confidence="high" if failed else "medium",
+        summary=f"the ranks {'could not' if failed else 'cannot'} meet in {INIT}",
+        evidence=failure_findings(failures)[:1] + waiter_findings(joining),
+        advice=[advice],
+        stall=graph.stall,
+    )
