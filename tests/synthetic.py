@@ -67,6 +67,7 @@ class Process:
             "reduce_op": REDUCE_OPS.index(details.get("reduce_op")),
             "state": details.get("state", state),
             "awaited": Awaited.AT_ONCE if details.get("blocked", True) else Awaited.NOT_YET,
+            "overlap": 0,
         }
         self.rows.append(row)
         return row

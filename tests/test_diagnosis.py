@@ -201,3 +201,21 @@ def test_dead_ends_are_the_components_that_nothing_leaves(edges):
     closed = {reach[n] for n in reach[0] | reach[1] if all(n in reach[other] for other in reach[n])}
     found = [frozenset(component) for component in dead_ends([0, 1], successors)]
     assert (set(found), len(found)) == (closed, len(closed))
+
+
+@pytest.mark.parametrize(("steps", "kind"), [(1, "deadlock"), (15, "healthy")])
+def test_queues_in_opposite_orders_are_a_deadlock_unless_the_hosts_got_far_past_them(steps, kind):
+    script = Script(2, "nccl")
+    groups = [script.world, script.group([0, 1])]
+    for at in range(1, steps + 1):
+        for process in script:
+            for group in groups[:: 1 - 2 * process.rank]:
+                process.call("all_reduce", group, at, state=State.UNKNOWN)
+    verdict = script.verdict()
+    assert (verdict.kind, verdict.proven) == (kind, False)
+
+
+def test_without_a_progress_signal_the_hardware_is_never_blamed():
+    script = Script(3, "nccl")
+    script.together("all_reduce", script.world, 10, state=State.UNKNOWN)
+    assert answer(script) == ("healthy", [])

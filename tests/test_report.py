@@ -37,7 +37,7 @@ def test_the_report_of_a_plain_straggler():
         frame("/env/lib/python3.11/http/client.py", "getresponse"),
         frame("/env/lib/python3.11/socket.py", "readinto"),
     )
-    assert str(report(hang(7, {0: stack}))).splitlines()[:7] == [
+    assert str(report(hang(7, {0: stack}))).splitlines()[:8] == [
         "ncclwatch: rank 0 is holding up 6 ranks (straggler). Timeout in 9m30s.",
         "",
         "  Ranks 1-6 have waited 30 s in broadcast #4 (default_pg, root 0, 112 x int64)",

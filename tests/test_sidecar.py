@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import ncclwatch
+from ncclwatch.sidecar import inspector, watcher
 from tests.harness import findings, free_port, functions, sidecars_under, until
 from tests.jobs import hangs, harmless, lifecycle
 
@@ -148,3 +149,18 @@ def test_the_next_job_rescues_what_a_killed_sidecar_left(launch, tmp_path):
     launch(lifecycle.waits_in_line)
     until(lambda: not abandoned.path.exists())
     assert [len(rank.calls) for rank in first.load().ranks.values()] == [1, 1]
+
+
+def test_a_fault_in_the_live_diagnosis_does_not_cost_the_evidence(launch, monkeypatch, capfd):
+    job = launch(lifecycle.waits_in_line)
+    assert [job.result(0), job.result(1)] == ["running"] * 2
+    (sidecar,) = sidecars_under(job.folder.parent)
+    sidecar.kill()
+    job.kill()
+    shutil.rmtree(job.output, ignore_errors=True)
+    monkeypatch.setattr(inspector, "Case", None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(watcher, "rescue_abandoned_spools", lambda _: None)
+    watcher.Watcher(job.spools[0]).run()
+    assert "the live verdict failed" in capfd.readouterr().err
+    assert len(list(job.output.glob("*/*.trace"))) == 2

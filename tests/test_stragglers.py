@@ -106,7 +106,8 @@ def test_chain_is_followed_to_its_end(launch):
     job = launch(hangs.chain_through_groups, ranks=4)
     job.wait_for_log("Full report")
     assert_blames(job.analyze(), 2, "sleep_for_ever")
-    assert "recv #1 (default_pg, from rank 1, tag 7, 4 x float32), for rank 1" in job.log
+    assert "recv #1 (default_pg, from rank 1, tag 7, 4 x float32)" in job.log
+    assert "Who waits for whom: rank 0 -> ranks 1, 3 -> rank 2." in job.log
 
 
 def test_late_enable_with_drifted_counters(launch):

@@ -25,6 +25,7 @@ def entry(index, must_stay=False):
         finished_ns=0,
         state=State.PENDING,
         awaited=1,
+        overlap=0,
         issue=issue,
         must_stay=must_stay,
     )

@@ -24,7 +24,7 @@ class LiveCall:
     """A call while the ring holds it. It refers to no tensor, `Work` or group."""
 
     __slots__ = (
-        *("awaited", "backward"),
+        *("awaited", "backward", "overlap"),
         *("blocked_ns", "channel", "finished_ns", "followed", "from_cpp", "index", "issue"),
         *("issued_ns", "lane", "seq", "slot", "splits_id", "stack_id", "state", "thread"),
     )
@@ -35,6 +35,7 @@ class LiveCall:
     finished_ns: int
     state: int
     awaited: int
+    overlap: int  # how many calls were issued between it and its wait; 0 if unknown
     backward: int  # the id of the backward pass that issued it
     slot: int
     issue: bytes

@@ -63,7 +63,7 @@ class Recorder:
         call.thread, call.splits_id = self._thread(), self._splits(signature, args)
         call.state, call.finished_ns, call.followed = State.PENDING, 0, False
         call.issued_ns = call.blocked_ns = time.time_ns()
-        call.index, call.awaited = next(self.indexes), Awaited.AT_ONCE
+        call.index, call.awaited, call.overlap = next(self.indexes), Awaited.AT_ONCE, 0
         self.exceptions.note_handled(call.index)
         if signature.is_collective:
             lane = channel.collectives

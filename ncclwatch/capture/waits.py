@@ -12,6 +12,7 @@ from ncclwatch.capture.guard import safely
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.model.ops import Awaited, State
 
+LONGEST_OVERLAP = 255
 # Unwrapped, because this module is loaded before any hook is in place.
 get_future = Work.get_future
 # The callbacks that a backend's thread still holds.
@@ -64,8 +65,9 @@ class Waits:
             return None
         call.blocked_ns = time.time_ns()
         if call.awaited != Awaited.AT_ONCE:
-            is_latest = call.index == self.journal.latest_index
-            call.awaited = Awaited.AT_ONCE if is_latest else Awaited.LATER
+            overlap = self.journal.latest_index - call.index
+            call.awaited = Awaited.LATER if overlap else Awaited.AT_ONCE
+            call.overlap = call.overlap or (overlap if 0 < overlap <= LONGEST_OVERLAP else 0)
         if call.channel.on_host:
             call.state = State.PENDING
         if not self.journal.slots.update(call):

@@ -72,7 +72,7 @@ def stopped(rank: int) -> None:
     resume = ["sh", "-c", f"sleep {timeout().seconds + 2}; kill -CONT $PPID"]
 
     def get_stopped() -> None:
-        subprocess.Popen(resume)
+        subprocess.Popen(resume, start_new_session=True)
         os.kill(os.getpid(), signal.SIGSTOP)
 
     train(rank, get_stopped)

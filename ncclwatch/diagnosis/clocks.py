@@ -1,49 +1,69 @@
 """Put hosts on one timeline. Their clocks can differ by minutes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from statistics import median
 
 import numpy as np
 
-from ncclwatch.model.calls import DESTROY
+from ncclwatch.model.calls import DESTROY, INIT
 from ncclwatch.model.groups import Progress
 from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import OPS, State
 
 NEEDS_EVERYONE = np.array([op.needs_everyone for op in OPS])
 EVENTS_PER_GROUP = 8
+# Hosts run ahead of their GPUs by different amounts, so a smaller gap says nothing of the clocks.
+ROUGH_SECONDS = 1.0
+Events = Iterator[tuple[Hashable, float]]
 
 
 def clock_offsets(job: Job) -> dict[str, float]:
     """How far each host's clock is ahead of the first host's; 0 where nothing ties them."""
     hosts = list(dict.fromkeys(rank.host for rank in job.ranks.values()))
-    if len(hosts) == 1:
-        return {hosts[0]: 0.0}
+    islands = {host: {host: 0.0} for host in hosts}
+    for events_of, least_gap in ((_shared_ends, 0.0), (_shared_starts, ROUGH_SECONDS)):
+        if len(islands) > 1:
+            islands = _joined(job, islands, events_of, least_gap)
+    return {host: offset for island in islands.values() for host, offset in island.items()}
+
+
+def _joined(
+    job: Job,
+    islands: dict[str, dict[str, float]],
+    events_of: Callable[[Rank], Events],
+    least_gap: float,
+) -> dict[str, dict[str, float]]:
+    """An island holds the offsets of the hosts that are tied so far, under its first host."""
+    home = {host: name for name, island in islands.items() for host in island}
     events: dict[str, dict[Hashable, float]] = defaultdict(dict)
-    witnesses: dict[Hashable, set[str]] = defaultdict(set)
+    witnesses: dict[Hashable, dict[str, None]] = defaultdict(dict)
     for rank in job.ranks.values():
-        for event, at in _shared_events(rank):
-            events[rank.host][event] = at
-            witnesses[event].add(rank.host)
+        name = home[rank.host]
+        for event, at in events_of(rank):
+            events[name][event] = at - islands[name][rank.host]
+            witnesses[event][name] = None
 
-    offsets: dict[str, float] = {}
+    joined: dict[str, dict[str, float]] = defaultdict(dict)
     true_times: dict[Hashable, float] = {}
-    for first in hosts:
+    placed: set[str] = set()
+    for first in islands:
         reached = [first]
-        while reached:
-            if (host := reached.pop()) in offsets:
+        for name in reached:
+            if name in placed:
                 continue
-            gaps = [at - true_times[e] for e, at in events[host].items() if e in true_times]
-            offsets[host] = median(gaps) if gaps else 0.0
-            for event, at in events[host].items():
+            placed.add(name)
+            gaps = [at - true_times[e] for e, at in events[name].items() if e in true_times]
+            gap = float(median(gaps)) if gaps and abs(median(gaps)) > least_gap else 0.0
+            joined[first] |= {host: offset + gap for host, offset in islands[name].items()}
+            for event, at in events[name].items():
                 if event not in true_times:
-                    true_times[event] = at - offsets[host]
+                    true_times[event] = at - gap
                     reached.extend(witnesses[event])
-    return offsets
+    return joined
 
 
-def _shared_events(rank: Rank) -> Iterator[tuple[Hashable, float]]:
+def _shared_ends(rank: Rank) -> Events:
     """Things that end at nearly the same moment on every rank that takes part."""
     records = rank.records
     together = records[(records["state"] == State.FINISHED) & NEEDS_EVERYONE[records["op"]]]
@@ -56,3 +76,19 @@ def _shared_events(rank: Rank) -> Iterator[tuple[Hashable, float]]:
     for setup in rank.setup_calls[:1]:
         if connects and setup.finished_at and not setup.error and setup.function != DESTROY:
             yield (setup.function, setup.members), setup.finished_at
+
+
+def _shared_starts(rank: Rank) -> Events:
+    """Where nothing tells when work ends, the hosts still issue it at about the same time."""
+    records = rank.records[NEEDS_EVERYONE[rank.records["op"]]]
+    for group_id, membership in rank.memberships.items():
+        own = records[records["group"] == group_id]
+        if membership.exact_collectives and len(own):
+            # Ranks stop at different calls, so go back in ever longer, round steps.
+            wanted = own["seq"][-1] >> np.arange(24) << np.arange(24)
+            near = wanted[:, None] - (np.arange(3) << np.arange(24)[:, None])
+            for record in own[np.isin(own["seq"], near)]:
+                yield (membership.group, int(record["seq"])), record["issued_ns"] / NS
+    for setup in rank.setup_calls[:1]:
+        if setup.function == INIT and setup.finished_at and not setup.error:
+            yield INIT, setup.finished_at

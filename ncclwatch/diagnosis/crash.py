@@ -6,26 +6,20 @@ from ncclwatch.diagnosis.failures import (
     Failure,
     as_failure,
     failure_findings,
-    first_of_each_rank,
     told_of,
-    was_aborted_by_backend,
 )
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.frames import telling_frame
-from ncclwatch.model.job import Job
 from ncclwatch.model.process import Origin
 from ncclwatch.model.symptoms import BROKEN_GPU
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, ranks_named, sentence
 
-# A large process closes its sockets seconds before it is seen to be dead.
-DYING_SECONDS = 5.0
-# A launcher's own kill can follow the first failure this closely.
-LAUNCHER_SECONDS = 0.05
-ONE_STROKE_SECONDS = 1.0
 SIGNAL_ADVICE: dict[int | None, str] = {
+    None: "That is how SIGKILL looks, most often sent for running out of memory. See `dmesg -T` on"
+    " {host}, or the job's accounting, and check that the host is still up.",
     -signal.SIGKILL: "Most often the kernel or the scheduler ran out of memory: see `dmesg -T` on"
     " {host}, or the job's accounting. Use fewer loader workers, or ask for more memory.",
     -signal.SIGSEGV: "Native code crashed at {place}. Check that library's build against torch's,"
@@ -33,61 +27,6 @@ SIGNAL_ADVICE: dict[int | None, str] = {
     -signal.SIGBUS: "A mapped file ran out of room at {place}. Check that /dev/shm is not full.",
     -signal.SIGABRT: "Native code aborted. Its reason is in the stderr of {who}.",
 }
-
-
-def crashes_in(job: Job, failures: list[Failure]) -> list[Failure]:
-    """The first failure that was a rank's own, and the same failure on other ranks."""
-    own = [failure for failure in first_of_each_rank(failures).values() if not failure.echo]
-    for first in own:
-        alike = [failure for failure in own if _is_alike(failure, first)]
-        late_by = first.at - failures[0].at
-        if late_by > DYING_SECONDS:
-            break
-        if first.ending is None or not first.ending.from_outside:
-            if not _may_be_deliberate_or_provoked(job, first, alike):
-                return alike
-        elif _was_singled_out(job, alike, failures, late_by):
-            return alike
-    return []
-
-
-def _is_alike(failure: Failure, first: Failure) -> bool:
-    if first.exception and failure.exception:
-        types = {one.exception.partition(":")[0] for one in (first, failure) if one.exception}
-        return len(types) == 1 and failure.stack[-1:] == first.stack[-1:]
-    return failure.text == first.text and abs(failure.at - first.at) <= ONE_STROKE_SECONDS
-
-
-def _may_be_deliberate_or_provoked(job: Job, first: Failure, alike: list[Failure]) -> bool:
-    if was_aborted_by_backend(first):
-        return bool(job.missing_ranks) or len(alike) == job.world_size > 1
-    chose_its_code = not first.exception and first.ending and (first.ending.exit_code or 0) > 0
-    return bool(chose_its_code) and len(alike) == len(job.ranks)
-
-
-def _was_singled_out(
-    job: Job, killed: list[Failure], failures: list[Failure], late_by: float
-) -> bool:
-    """Unlike a job that a user, a scheduler or its launcher ended as a whole."""
-    first, ranks = killed[0], {failure.rank for failure in killed}
-    ending, others = first.ending, [rank for n, rank in job.ranks.items() if n not in ranks]
-    if ending is None or ending.exception or not others:
-        return False
-    noticed = any(failure.echo and failure.ending for failure in failures)
-    if ending.exit_code == -signal.SIGKILL:
-        same_stroke = (
-            rank.ending
-            and rank.ending.exit_code in (None, -signal.SIGKILL)
-            and not (rank.ending.exit_code is None and noticed)
-            and abs((rank.ending.died_at or 0) - (ending.died_at or 0)) <= ONE_STROKE_SECONDS
-            for rank in others
-        )
-        in_time = late_by <= LAUNCHER_SECONDS or (failures[0].echo and not job.missing_ranks)
-        return in_time and not all(same_stroke)
-    outlived = any(not rank.ending and rank.observed_at > ending.at + 1 for rank in others)
-    few = 2 * len(ranks) <= job.world_size and not job.missing_ranks
-    in_time = late_by <= (LAUNCHER_SECONDS if ending.exit_code else ONE_STROKE_SECONDS)
-    return few and in_time and (noticed or (outlived and ending.witnessed))
 
 
 def unwinding_into(standing: Standing, row: int) -> Failure | None:

@@ -26,7 +26,7 @@ def find_deadlock(graph: WaitGraph) -> Verdict | None:
     culprits = sorted(rank for cycle in graph.cycles for rank in cycle)
     binding = [waits for cycle in graph.cycles for waits in cycle.values()]
     proven = all(
-        cannot_move(waits) and any(wait.certain and wait.is_settled for wait in waits)
+        cannot_move(waits) and any(w.confirmed and w.certain and w.is_settled for w in waits)
         for waits in binding
     )
     stall = graph.stalled[0].as_stall()

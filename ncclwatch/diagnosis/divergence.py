@@ -34,6 +34,7 @@ class Divergence:
     ranks: list[int]
     others: list[int]
     is_minority: bool
+    is_complete: bool  # every member left a trace
     convincing: bool  # it explains more than the one call at which the job stopped
     finding: Finding
 
@@ -57,13 +58,17 @@ def find_divergence(key: LaneKey, parts: Parts, last_seq: int) -> Divergence | N
     ranks = sorted(standing.rank.rank for n in slipped for standing in histories[n])
     others = sorted({standing.rank.rank for standing in parts} - set(ranks))
     maker = histories[0 if slip.skipped > 0 else number][0]
-    count = "the call" if abs(slip.skipped) == 1 else f"{counted(abs(slip.skipped), 'call')} from"
-    did = "skipped" if slip.skipped > 0 else "added"
-    lead = f"First divergence: unlike {ranks_named(others)}, {ranks_named(ranks)} {did} {count}"
+    skipped = slip.skipped
+    if len(ranks) > len(others):  # the history that we measured against was itself the odd one
+        ranks, others, skipped = others, ranks, -skipped
+    count = "" if abs(skipped) == 1 else f" {counted(abs(skipped), 'call')} from"
+    did = "skipped" if skipped > 0 else "added"
+    lead = f"First divergence: unlike {ranks_named(others)}, {ranks_named(ranks)} {did}{count}"
     return Divergence(
         ranks=ranks,
         others=others,
         is_minority=2 * len(others) > len(key.members),
+        is_complete=len(parts) == len(key.members),
         convincing=slip.gain > 2,
         finding=call_finding("cause", lead, ranks, maker, int(rows[maker][slip.place])),
     )

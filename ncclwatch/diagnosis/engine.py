@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from ncclwatch.diagnosis.clocks import clock_offsets
-from ncclwatch.diagnosis.crash import crashes_in, describe_crash, unwinding_into
+from ncclwatch.diagnosis.clocks import ROUGH_SECONDS, clock_offsets
+from ncclwatch.diagnosis.crash import describe_crash, unwinding_into
 from ncclwatch.diagnosis.deadlock import find_deadlock
 from ncclwatch.diagnosis.disagreements import Disagreement, first_disagreement
 from ncclwatch.diagnosis.exited import find_exited
 from ncclwatch.diagnosis.failures import failures_in, first_of_each_rank, was_aborted_by_backend
+from ncclwatch.diagnosis.first_failure import crashes_in
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, find_transport
 from ncclwatch.diagnosis.healthy import describe_healthy
 from ncclwatch.diagnosis.merging import followed_by, together
-from ncclwatch.diagnosis.mismatch import describe_divergence, describe_mismatch, divergence_behind
+from ncclwatch.diagnosis.mismatch import describe_mismatch, traced_to_divergence
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.slow import judge_pace
 from ncclwatch.diagnosis.standing import Standing
@@ -49,6 +50,11 @@ class Case:
         # A call that ran out of its own time limit was a stall, however short the limit.
         patience = 0.9 * ((first and first.timed_out_after) or float("inf"))
         self.stalled = WaitGraph(Scene(job, self.offsets, moments), patience)
+        scene = self.stalled.scene
+        may_wait = all(scene.standings[rank].open_queues for rank in self.stalled.sinks)
+        if may_wait and not self.stalled.cycles and scene.has_idle_queues:
+            replayed = WaitGraph(Scene(job, self.offsets, moments, replay=True), patience)
+            self.stalled = replayed if replayed.cycles and not replayed.sinks else self.stalled
         self.blocked = WaitGraph(self.stalled.scene, min(patience, PROOF_SECONDS))
 
     @cached_property
@@ -63,7 +69,11 @@ class Case:
     def disagreement(self) -> Disagreement | None:
         found = first_disagreement(self.fallen.scene)
         # What ranks call after a failure says nothing of its cause.
-        return found if found and all(found.at <= f.at for f in self.failures[:1]) else None
+        for first in self.failures[:1]:
+            is_exact = len(self.offsets) == 1 and first.is_timed_exactly
+            if found and found.at > first.at + (0 if is_exact else ROUGH_SECONDS):
+                return None
+        return found
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -117,10 +127,7 @@ class Case:
         calls = ((w.waiter, w.source) for w in in_cycle if isinstance(w.source, int))
         if crash := self._unwinding(calls):
             return crash
-        divergence = divergence_behind(graph)
-        if divergence and divergence.is_minority and divergence.ranks != hang.culprits:
-            return followed_by(describe_divergence(divergence), hang)
-        return replace(hang, evidence=[*hang.evidence, divergence.finding]) if divergence else hang
+        return traced_to_divergence(graph, hang)
 
     def _unwinding(self, calls: Iterable[tuple[Standing, int]]) -> Verdict | None:
         """A call from a `finally` block is out of place because of the exception before it."""

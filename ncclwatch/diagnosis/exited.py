@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ncclwatch.diagnosis.failures import Failure, failure_findings
+from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
@@ -41,7 +41,7 @@ def find_exited(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
         confidence="high",
         summary=f"{ranks_named(culprits)} left while {counted(len(victims), 'rank')} still needed"
         f" {'it' if len(culprits) == 1 else 'them'}",
-        evidence=evidence + waiter_findings(waits, culprits) + failure_findings(failures)[:1],
+        evidence=evidence + waiter_findings(waits, culprits) + echo_findings(failures),
         advice=advice,
         stall=stall,
         proven=stall.ongoing,

@@ -34,6 +34,10 @@ class Failure:
     ending: Ending | None = None
 
     @property
+    def is_timed_exactly(self) -> bool:
+        return self.ending is None or self.ending.witnessed or bool(self.ending.script_ended_at)
+
+    @property
     def after_clean_end(self) -> bool:
         """The script ended well, and then something killed the process."""
         ending = self.ending
@@ -132,6 +136,11 @@ def failure_findings(failures: list[Failure]) -> list[Finding]:
         text = sentence(f"{ranks_named(ranks)} {told_of(ranks, group[0])}")
         findings.append(Finding("failure", text, ranks, group[0].stack))
     return findings
+
+
+def echo_findings(failures: list[Failure]) -> list[Finding]:
+    """What the backend told the ranks, without the launcher's clean-up after it."""
+    return failure_findings([failure for failure in failures if failure.echo])
 
 
 def told_of(ranks: list[int], failure: Failure) -> str:

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from ncclwatch.diagnosis.alignment import counts_alike
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
-from ncclwatch.diagnosis.failures import Failure, failure_findings, first_of_each_rank
+from ncclwatch.diagnosis.failures import Failure, echo_findings, first_of_each_rank
 from ncclwatch.diagnosis.graph import WaitGraph
-from ncclwatch.diagnosis.standing import LaneKey, Standing
+from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.diagnosis.waiters import describe_call, waiter_finding, waiter_findings
 from ncclwatch.model.symptoms import NETWORK
@@ -24,7 +24,7 @@ def find_device(graph: WaitGraph) -> Verdict | None:
         needs_everyone = NEEDS_EVERYONE[first.waiter.records["op"][parts[first.waiter].open_rows]]
         if first.on_host or not needs_everyone[parts[first.waiter].open_seqs == seq].all():
             continue
-        done = [standing.rank.rank for standing, lane in parts.items() if lane.has_finished(seq)]
+        done = [s.rank.rank for s, lane in parts.items() if _is_seen_past(s, lane, seq)]
         stuck = [w for w in waits if w.is_settled and w.waiter.oldest_queued == w.source]
         culprits = sorted(wait.rank for wait in stuck)
         if not stuck or len(done) < len(stuck) or len(done) + len(stuck) < len(parts):
@@ -64,7 +64,8 @@ def find_transport(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
             confidence="high" if explicit else "medium",
             summary=f"all members entered {describe_call(waits[0].call).partition(' (')[0]} alike,"
             f" and it {'failed' if failures else 'hangs'}",
-            evidence=waiter_findings([*waits, *graph.chain]) + failure_findings(failures)[:1],
+            evidence=waiter_findings([] if explicit else [*waits, *graph.chain])
+            + echo_findings(failures),
             advice=[advice],
             stall=graph.stall,
         )
@@ -89,6 +90,11 @@ def _calls_that_all_entered(graph: WaitGraph) -> dict[tuple[LaneKey, int], list[
     parts = graph.scene.positions.parts
     # Where the numbers were only guessed to line up, the calls were not compared.
     return {call: waits for call, waits in calls.items() if counts_alike(call[0], parts[call[0]])}
+
+
+def _is_seen_past(standing: Standing, lane: Lane, seq: int) -> bool:
+    """A call that the ring has lost may be unfinished, unless a later one is over."""
+    return bool((standing.records["seq"][lane.rows[standing.over[lane.rows]]] >= seq).any())
 
 
 def _is_at(standing: Standing, key: LaneKey, seq: int) -> bool:

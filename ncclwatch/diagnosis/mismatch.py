@@ -1,9 +1,12 @@
 """Ranks issued incompatible calls at the same position."""
 
+from dataclasses import replace
+
 from ncclwatch.diagnosis.disagreements import Disagreement, lanes_of
 from ncclwatch.diagnosis.divergence import Divergence, find_divergence
 from ncclwatch.diagnosis.failures import Failure, was_aborted_by_backend
 from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.merging import followed_by
 from ncclwatch.diagnosis.waiters import call_finding
 from ncclwatch.model.ops import State
 from ncclwatch.model.verdict import Finding, Verdict
@@ -61,8 +64,28 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     )
 
 
-def divergence_behind(graph: WaitGraph) -> Divergence | None:
-    """Of a hang in which every pair of calls was compatible."""
+def traced_to_divergence(graph: WaitGraph, hang: Verdict) -> Verdict:
+    """A hang in which every pair of calls was compatible may still go back to a skipped call."""
+    found = _divergence_behind(graph)
+    if found is None:
+        return hang
+    who = ranks_named(found.ranks)
+    advice = ADVICE["op"].format(who=who if found.is_minority else "some ranks")
+    if found.ranks == hang.culprits if found.is_minority else found.is_complete:
+        evidence = [*hang.evidence, found.finding]
+        return replace(hang, evidence=evidence, advice=[advice, *hang.advice])
+    cause = Verdict(
+        kind="mismatch",
+        culprits=found.ranks if found.is_minority else [],
+        confidence="medium",
+        summary=f"{who} got out of step with {ranks_named(found.others)}",
+        evidence=[found.finding],
+        advice=[advice],
+    )
+    return followed_by(cause, hang)
+
+
+def _divergence_behind(graph: WaitGraph) -> Divergence | None:
     lanes = lanes_of(graph.scene)
     waits = {w.lane: w for w in graph.chain if w.lane in lanes and w.lane and w.lane.is_collective}
     for key, wait in list(waits.items())[:LANES_WALKED]:
@@ -70,15 +93,3 @@ def divergence_behind(graph: WaitGraph) -> Divergence | None:
         if found and found.convincing:
             return found
     return None
-
-
-def describe_divergence(found: Divergence) -> Verdict:
-    who = ranks_named(found.ranks)
-    return Verdict(
-        kind="mismatch",
-        culprits=found.ranks,
-        confidence="medium",
-        summary=f"{who} got out of step with {ranks_named(found.others)}",
-        evidence=[found.finding],
-        advice=[ADVICE["op"].format(who=who)],
-    )

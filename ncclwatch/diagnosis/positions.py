@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts, align
+from ncclwatch.diagnosis.replay import stuck_heads
 from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
 from ncclwatch.model.ops import NO_PEER
+from ncclwatch.model.thresholds import PROOF_SECONDS
 
 
 class Meeting(NamedTuple):
@@ -24,7 +26,7 @@ class Meeting(NamedTuple):
 
 
 class Positions:
-    def __init__(self, standings: dict[int, Standing]) -> None:
+    def __init__(self, standings: dict[int, Standing], replay: bool) -> None:
         self.standings = standings
         self.parts: dict[LaneKey, Parts] = defaultdict(dict)
         for standing in standings.values():
@@ -38,7 +40,8 @@ class Positions:
                 self._survey(key, parts)
         self.started = {key: dict(positions) for key, positions in self.issued.items()}
         self.floor = {key: min(p.values(), default=np.inf) for key, p in self.issued.items()}
-        self._hold_back_queued_work()
+        heads = stuck_heads(self.parts) if replay else {}
+        self._hold_back_queued_work(heads or _seen_heads(standings.values()))
         self.meeting = cache(self._meeting)
 
     def first_unmet(self, key: LaneKey, lane: Lane) -> int | None:
@@ -56,28 +59,37 @@ class Positions:
         }
         self.unseen[key] = frozenset(members - self.issued[key].keys())
 
-    def _hold_back_queued_work(self) -> None:
-        """On a device, a call cannot start before the rank's earlier work has finished."""
-        held_from: dict[Standing, int] = {}
-        lowered = set(self.floor)
+    def _hold_back_queued_work(self, heads: dict[Standing, int]) -> None:
+        """On a device, a call cannot start before the work that it follows has finished."""
+        lowered, held_after = set(self.floor), dict[Standing, int]()
+        for standing, row in heads.items():
+            key, lane = next(item for item in standing.lanes.items() if row in item[1].open_rows)
+            lowered.update(self._hold_back(standing, row, [key]))
+            awaited_at = held_after[standing] = _awaited_at(standing, lane, row)
+            lowered.update(self._hold_back(standing, awaited_at, standing.lanes))
         while lowered:
             key = lowered.pop()
             for standing, lane in self.parts[key].items():
-                place = None if lane.on_host else self.first_unmet(key, lane)
-                if place is not None and lane.open_rows[place] < held_from.get(standing, np.inf):
-                    held_from[standing] = int(lane.open_rows[place])
-                    lowered.update(self._hold_back(standing, held_from[standing]))
+                if not lane.on_host and (place := self.first_unmet(key, lane)) is not None:
+                    awaited_at = _awaited_at(standing, lane, int(lane.open_rows[place]))
+                    if awaited_at < held_after.get(standing, np.inf):
+                        held_after[standing] = awaited_at
+                        lowered.update(self._hold_back(standing, awaited_at, standing.lanes))
 
-    def _hold_back(self, standing: Standing, row: int) -> Iterable[LaneKey]:
-        for key, lane in standing.lanes.items():
-            place = int(np.searchsorted(lane.open_rows, row, side="right"))
-            if lane.on_host or place == len(lane.open_rows) or row in lane.open_rows:
-                continue
-            if standing.rank.rank in self.started[key]:
-                started = self.started[key][standing.rank.rank] = int(lane.open_seqs[place]) - 1
+    def _hold_back(self, standing: Standing, row: int, keys: Iterable[LaneKey]) -> list[LaneKey]:
+        """Mark the calls after the row as not started, and return the lanes that this sets back."""
+        me, lowered = standing.rank.rank, []
+        for key in keys:
+            lane = standing.lanes[key]
+            # Coalesced calls share a number, and start together.
+            seqs = lane.open_seqs[lane.open_rows > row]
+            seqs = seqs[seqs > lane.open_seqs[lane.open_rows <= row].max(initial=-1)]
+            if not lane.on_host and len(seqs) and me in self.started[key]:
+                started = self.started[key][me] = min(self.started[key][me], int(seqs[0]) - 1)
                 if started < self.floor[key]:
                     self.floor[key] = started
-                    yield key
+                    lowered.append(key)
+        return lowered
 
     def _meeting(self, key: LaneKey, seq: int) -> Meeting:
         absent = frozenset(rank for rank, issued in self.issued[key].items() if issued < seq)
@@ -96,6 +108,18 @@ class Positions:
                     busy.add(standing.rank.rank)
         holders, unseen = absent | queued | stopped, self.unseen[key]
         return Meeting(absent, holders, unseen, bool(finished), frozenset(busy), entered_at)
+
+
+def _awaited_at(standing: Standing, lane: Lane, row: int) -> int:
+    """The row after which the rank's other lanes depend on this call, or on one behind it."""
+    rows = lane.open_rows[lane.open_rows >= row]
+    return int((rows + standing.records["overlap"][rows]).min())
+
+
+def _seen_heads(standings: Iterable[Standing]) -> dict[Standing, int]:
+    """The calls at which devices are seen to stand still."""
+    still = (s for s in standings if not s.dead and s.at - s.active_at >= PROOF_SECONDS)
+    return {s: s.oldest_queued for s in still if s.oldest_queued is not None}
 
 
 def _group_parts(key: LaneKey, standings: list[Standing]) -> Parts:

@@ -7,11 +7,16 @@ from ncclwatch.diagnosis.positions import Positions
 from ncclwatch.diagnosis.setup_waits import setup_waits
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.job import Job
+from ncclwatch.model.thresholds import PROOF_SECONDS
 
 
 class Scene:
     def __init__(
-        self, job: Job, offsets: dict[str, float], moments: Mapping[int, float] | None = None
+        self,
+        job: Job,
+        offsets: dict[str, float],
+        moments: Mapping[int, float] | None,
+        replay: bool = False,
     ) -> None:
         """A rank with no entry in `moments` is taken as it was last seen."""
         self.job = job
@@ -25,5 +30,12 @@ class Scene:
             for number, standing in self.everyone.items()
             if standing.rank.recording_ended is None and not standing.rank.damaged_records
         }
-        self.positions = Positions(self.standings)
+        self.positions = Positions(self.standings, replay)
         self.waits = [*call_waits(self.positions), *setup_waits(self.standings, job.world_size)]
+
+    @property
+    def has_idle_queues(self) -> bool:
+        """Whether every rank has stopped making calls, with device work not known to be over."""
+        living = [standing for standing in self.standings.values() if not standing.dead]
+        still = all(s.at - s.active_at >= PROOF_SECONDS for s in living)
+        return still and any(standing.open_queues > 1 for standing in living)

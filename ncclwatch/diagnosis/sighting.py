@@ -78,10 +78,11 @@ def _progress(samples: list[Sample], measured: Sample, standing: Standing, wait:
     thread = _thread(measured, standing, wait)
     if (measured.io_bytes_per_second or 0) >= LEAST_IO_BYTES:
         return f"advancing at {(measured.io_bytes_per_second or 0) / 1e6:,.1f} MB/s"
-    if len({tuple(frame.place for frame in stack) for stack in stacks}) > 1:
+    # A loop that never ends moves from line to line too.
+    if len({(*(frame.place for frame in s[:-1]), s[-1].function) for s in stacks}) > 1:
         return "advancing"
     if is_busy(measured, thread):
-        return "on one line in every sample" if len(samples) > 1 else ""
+        return "in this same call in every sample" if len(samples) > 1 else ""
     return "" if measured.cpu is None else "not advancing"
 
 

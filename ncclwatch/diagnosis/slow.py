@@ -10,10 +10,11 @@ import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
 from ncclwatch.diagnosis.disagreements import lanes_of
-from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, Seconds, common_rows, paces
+from ncclwatch.diagnosis.lost_time import Span, Stretch, costliest_stretch
+from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, common_rows, paces
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.standing import Rows, Standing
-from ncclwatch.model.frames import Stack, telling_frame
+from ncclwatch.model.frames import framework_frame, own_frames, telling_frame
 from ncclwatch.model.job import NS
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
@@ -29,13 +30,10 @@ LEAST_LATENESS = 0.25
 class Delay(NamedTuple):
     standing: Standing
     rows: Rows
-    excess: Seconds  # over a typical member, in each stretch
+    typical: Span  # the member that it is measured against
+    seconds: float
     share: float
     is_slow: bool
-
-    @property
-    def seconds(self) -> float:
-        return max(float(self.excess.sum()), 0.0)
 
 
 def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
@@ -56,11 +54,11 @@ def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
         return replace(healthy, evidence=healthy.evidence + notes, delays=delays)
 
     culprits = sorted(delay.standing.rank.rank for delay in slow)
-    alike: dict[tuple[Stack, Stack], list[Delay]] = defaultdict(list)
+    alike: dict[Stretch, list[Delay]] = defaultdict(list)
     for delay in slow:
-        alike[_costliest_stretch(delay)].append(delay)
-    findings = [_finding(same, *stretch) for stretch, same in alike.items()]
-    before, after = map(_place, next(iter(alike)))
+        alike[costliest_stretch((delay.standing, delay.rows), delay.typical)].append(delay)
+    findings = [_finding(same, stretch) for stretch, same in alike.items()]
+    before, after = _ends(next(iter(alike)))
     return Verdict(
         kind="slow",
         culprits=culprits,
@@ -85,30 +83,27 @@ def _delays(pace: Pace) -> Iterator[Delay]:
     # Among many members, some stand out by chance.
     consistent = seconds >= noise * max(LEAST_CONSISTENCY, 1.5 + math.sqrt(2 * math.log(count)))
     is_slow = consistent & (seconds >= max(LEAST_SHARE * took, LEAST_SECONDS))
+    yardstick = pace.members[typical], pace.rows[typical]
     for n, standing in enumerate(pace.members):
         share = min(float(seconds[n] / took), 1.0) if took else 0.0
-        yield Delay(standing, pace.rows[n], excess[n], share, bool(is_slow[n]))
+        lost = max(float(seconds[n]), 0.0)
+        yield Delay(standing, pace.rows[n], yardstick, lost, share, bool(is_slow[n]))
 
 
-def _costliest_stretch(delay: Delay) -> tuple[Stack, Stack]:
-    rank = delay.standing.rank
-    sites = rank.records["stack"][delay.rows]
-    pairs, kinds = np.unique(np.column_stack([sites[:-1], sites[1:]]), axis=0, return_inverse=True)
-    before, after = pairs[np.argmax(np.bincount(kinds.ravel(), delay.excess))].tolist()
-    return rank.stacks.get(before, ()), rank.stacks.get(after, ())
+def _ends(stretch: Stretch) -> tuple[str, str]:
+    """Where the two calls' paths part, since both may go on into one helper."""
+    paths = [(*own_frames(stack), framework_frame(stack)) for stack in stretch]
+    forks = (pair for pair in zip(*paths, strict=False) if pair[0] != pair[1] and all(pair))
+    before, after = next(forks, None) or map(telling_frame, stretch)
+    return before.place if before else "one call", after.place if after else "the next"
 
 
-def _place(stack: Stack) -> str:
-    frame = telling_frame(stack)
-    return frame.place if frame else "an unknown place"
-
-
-def _finding(delays: list[Delay], before: Stack, after: Stack) -> Finding:
+def _finding(delays: list[Delay], stretch: Stretch) -> Finding:
     worst, ranks = delays[0], sorted(delay.standing.rank.rank for delay in delays)
     text = f"{ranks_named(ranks)}{agree(ranks, f' ({worst.standing.rank.host})', '')} caused"
     text += f" {duration(worst.seconds)} of waiting over {counted(len(worst.rows), 'call')},"
-    text += f" mostly between the call at {_place(before)} and the one"
-    return Finding("call", sentence(text), ranks, after)
+    text += f" mostly after the call at {_ends(stretch)[0]} and before the call"
+    return Finding("call", sentence(text), ranks, stretch[1])
 
 
 def _late_hosts(parts: Parts) -> Iterator[Finding]:

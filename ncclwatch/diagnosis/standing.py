@@ -129,8 +129,22 @@ class Standing:
     def is_clear_up_to(self, row: int) -> bool:
         """Whether all earlier work on the device is over, or at least work issued after it is."""
         finished = np.flatnonzero(self.over[:row])
-        rows = self._open_on_device
-        return not ((rows < row) & (rows > (finished[-1] if len(finished) else -1))).any()
+        since = int(finished[-1]) if len(finished) else -1
+        rows, indexes = self._open_on_device, self.records["index"]
+        forgotten = int(indexes[row]) - (int(indexes[since]) if since >= 0 else 0) > row - since
+        return not forgotten and not ((rows < row) & (rows > since)).any()
+
+    @cached_property
+    def open_queues(self) -> int:
+        return sum(len(lane.open_rows) > 0 for lane in self.lanes.values() if not lane.on_host)
+
+    @cached_property
+    def last_finished(self) -> int:
+        """The row of the latest call that is known to be over on the device, or -1."""
+        queued = (lane.rows for lane in self.lanes.values() if not lane.on_host)
+        return max(
+            (int(rows.max(where=self.over[rows], initial=-1)) for rows in queued), default=-1
+        )
 
     @cached_property
     def _open_on_device(self) -> Rows:

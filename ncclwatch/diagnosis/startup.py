@@ -1,6 +1,6 @@
 """The launch or the rendezvous failed, with no rank of its own at fault."""
 
-from ncclwatch.diagnosis.failures import Failure, failure_findings
+from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.calls import INIT, SetupCall
@@ -29,7 +29,7 @@ def find_startup(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
         culprits=[],
         confidence="high" if failed else "medium",
         summary=f"the ranks {'could not' if failed else 'cannot'} meet in {INIT}",
-        evidence=failure_findings(failures)[:1] + waiter_findings(joining),
+        evidence=echo_findings(failures) + waiter_findings(joining),
         advice=[advice],
         stall=graph.stall,
     )

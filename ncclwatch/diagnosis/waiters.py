@@ -11,6 +11,8 @@ from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Part
 from ncclwatch.model.wording import agree, duration, ranks_named, sentence
 
+LONGEST_CHAIN_SHOWN = 6
+
 
 def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> list[Finding]:
     """One finding for each place that ranks wait at; those next to a culprit come first."""
@@ -28,7 +30,29 @@ def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> li
         name = call.op if isinstance(call, Call) else call.function
         alike[is_direct[wait.holders], name, own_frames(call.stack)[-1:]].append(wait)
     places = sorted(alike.items(), key=lambda place: not place[0][0])
-    return [waiter_finding(group, "waiter", not direct) for (direct, _, _), group in places]
+    findings = [waiter_finding(group, "waiter", not direct) for (direct, _, _), group in places]
+    return findings + _chain_findings(list(oldest.values()), blamed)
+
+
+def _chain_findings(waits: list[Wait], culprits: frozenset[int]) -> list[Finding]:
+    """The waiters by their distance from the culprits, where some wait only through others."""
+    waiters: dict[frozenset[int], list[int]] = defaultdict(list)
+    for wait in waits:
+        waiters[wait.holders].append(wait.rank)
+    holding: dict[int, list[frozenset[int]]] = defaultdict(list)
+    for holders in waiters:
+        for holder in holders:
+            holding[holder].append(holders)
+    links = [sorted(culprits)]
+    while link := [r for rank in links[-1] for h in holding[rank] for r in waiters.pop(h, ())]:
+        links.append(link)
+    if len(links) < 3:
+        return []
+    shown = [ranks_named(link) for link in reversed(links)]
+    if len(shown) > LONGEST_CHAIN_SHOWN:
+        shown[1 : 2 - LONGEST_CHAIN_SHOWN] = ["..."]
+    ranks = sorted(rank for link in links for rank in link)
+    return [Finding("chain", f"Who waits for whom: {' -> '.join(shown)}", ranks)]
 
 
 def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) -> Finding:
@@ -40,7 +64,8 @@ def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) ->
     if isinstance(call, Call) and len({(wait.lane, wait.seq) for wait in waits}) > 1:
         where += " or one like it"
     holders = set().union(*{wait.holders for wait in waits}) - set(ranks)
-    behind = f", for {ranks_named(holders)}" if holders and name_holders else ""
+    is_named = isinstance(call, Call) and call.tag is not None and holders == {call.peer}
+    behind = f", for {ranks_named(holders)}" if holders and name_holders and not is_named else ""
     text = f"{ranks_named(ranks)} {verb} {duration(longest.seconds)} in {where}{behind}"
     text += f", on thread {longest.thread}" if longest.thread != MAIN_THREAD else ""
     labels = longest.waiter.rank.labels_at(call.issued_at)

@@ -33,8 +33,8 @@ Stack = tuple[Frame, ...]  # outermost first
 
 @lru_cache(maxsize=8192)
 def library_of(file: str) -> str | None:
-    if "/ncclwatch/demo/" in file:  # it plays the user's script
-        return None
+    if "/ncclwatch/demo/" in file:  # a scenario plays the user's script
+        return "ncclwatch" if file.endswith("/catalog.py") else None
     if match := INSTALLED_PACKAGE.match(file) or STANDARD_LIBRARY.match(file):
         return match[match.lastindex or 0]
     if TORCH_CHECKOUT.match(file):

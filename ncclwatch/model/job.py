@@ -23,7 +23,7 @@ RECORD = np.dtype(
         *((name, "i8") for name in ("issued_ns", "blocked_ns", "finished_ns")),
         ("group", "u4"),
         ("peer", "i4"),
-        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state", "awaited")),
+        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state", "awaited", "overlap")),
     ]
 )
 Records = NDArray[np.void]

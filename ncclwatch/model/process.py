@@ -98,7 +98,7 @@ class Ending:
         if self.exception is not None and not self.clean:
             return f"raised {self.exception.splitlines()[0]}"
         if self.exit_code is None:
-            return "finished its script" if self.clean else "died without finishing its script"
+            return "finished its script" if self.clean else "died in mid-script"
         if self.exit_code >= 0:
             return f"exited with code {self.exit_code}"
         names = {member.value: member.name for member in signal.Signals}

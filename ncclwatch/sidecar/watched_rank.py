@@ -22,7 +22,7 @@ class WatchedRank:
         self.ring = ring
         self.notes: dict[Key, bytes] = {}
         self.sample_ids = count()
-        self.dead = False
+        self.dead = self.seen_alive = False
         self.pidfd: int | None = None
         with suppress(OSError, AttributeError):  # before Linux 5.3, polling has to do
             self.pidfd = os.pidfd_open(ring.pid)
@@ -33,11 +33,13 @@ class WatchedRank:
         """True once, when the process has just been found dead."""
         process = self.ring.process()
         if self.dead or (process and process.alive):
+            self.seen_alive = True
             return False
         self.dead = True
         status = process.wait_status if process else self._status_after_reaping()
         exit_code = None if status is None else os.waitstatus_to_exitcode(status)
-        self.note(Note.DEATH, 0, {"at": time.time(), "exit_code": exit_code})
+        if self.seen_alive or exit_code is not None:
+            self.note(Note.DEATH, 0, {"at": time.time(), "exit_code": exit_code})
         self.close()
         return True
 

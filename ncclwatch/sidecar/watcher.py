@@ -4,15 +4,17 @@ import math
 import select
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ncclwatch.sidecar.archive import Archivist, rescue_abandoned_spools
 from ncclwatch.sidecar.inspector import Inspector
-from ncclwatch.sidecar.output import in_background, let_go_of_stderr
+from ncclwatch.sidecar.output import in_background, let_go_of_stderr, say
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.ring import RingFile
 from ncclwatch.trace.spool import Spool, locked
+from ncclwatch.views.terminal import printable
 
 TICK_SECONDS = 0.25
 GRACE_SECONDS = 2.0
@@ -25,7 +27,7 @@ class Watcher:
         self.archivist = Archivist(spool)
         self.inspector = Inspector(spool, self.archivist)
         self.ranks: dict[RingFile, WatchedRank] = {}
-        self.saved_once = False
+        self.saved_once = self.has_failed = False
         self.leave_at = math.inf
 
     def run(self) -> None:
@@ -37,11 +39,24 @@ class Watcher:
         in_background(lambda: rescue_abandoned_spools(self.spool), patience=0)
         while time.monotonic() < self.leave_at:
             if pulses := self._pulses():
-                self.inspector.tick(pulses)
+                with self._inspecting():
+                    self.inspector.tick(pulses)
                 self._sleep()
             elif self._wind_up():
                 return
         self.archivist.save(GRACE_SECONDS / 2)
+
+    @contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        """A fault in our diagnosis must not cost the evidence."""
+        try:
+            yield
+        except Exception as error:
+            if not self.has_failed:
+                self.has_failed = True
+                say(
+                    printable(f"ncclwatch: the live verdict failed, and the job runs on: {error!r}")
+                )
 
     def _leave_soon(self, *_: object) -> None:
         self.leave_at = min(self.leave_at, time.monotonic() + GRACE_SECONDS)
@@ -75,14 +90,11 @@ class Watcher:
 
     def _wind_up(self) -> bool:
         """False if a rank has joined or resumed meanwhile."""
-        verdict = self.inspector.finish(list(self.ranks.values()))
-        if (
-            verdict
-            and verdict.kind == "crash"
-            and not self.spool.get("run")
-            and self._others_come()
-        ):
-            return False
+        with self._inspecting():
+            verdict = self.inspector.finish(list(self.ranks.values()))
+            crashed_early = verdict and verdict.kind == "crash" and not self.spool.get("run")
+            if crashed_early and self._others_come():
+                return False
         saved_pulses = {ring: ring.pulse() for ring in self.ranks}
         saving = self.archivist.save(GRACE_SECONDS)
         if not saving.done.is_set():

@@ -86,9 +86,10 @@ class Decoder:
         if own := snapshot.note(Note.OWN_STACKS):
             samples.append(_sample(own, stack))
         samples.sort(key=lambda sample: sample.at)
-        last_seen = max([heartbeat_at, *(sample.at for sample in samples)])
-        if len(records):
-            last_seen = max(last_seen, records["issued_ns"][-1] / NS)
+        active_at = (
+            int(records[name].max(initial=0)) / NS for name in ("issued_ns", "finished_ns")
+        )
+        last_seen = max(heartbeat_at, *active_at, *(sample.at for sample in samples))
         unwitnessed_death_at = None if observation["state"] else last_seen + MOMENT_SECONDS
         return Rank(
             rank=int(process["rank"]),

@@ -24,7 +24,7 @@ ISSUE_FIELDS = (
 )
 OUTCOME_FIELDS = (
     *(("outcome_index", "Q"), ("seq", "q"), ("blocked_ns", "q"), ("finished_ns", "q")),
-    *(("state", "H"), ("awaited", "H")),
+    *(("state", "H"), ("awaited", "B"), ("overlap", "B")),
 )
 ISSUE = struct.Struct("<" + "".join(code for _, code in ISSUE_FIELDS))
 OUTCOME = struct.Struct("<" + "".join(code for _, code in OUTCOME_FIELDS))
@@ -47,6 +47,7 @@ class Entry(Protocol):
     finished_ns: int
     state: int
     awaited: int
+    overlap: int
     slot: int
     issue: bytes  # the sealed first half
 
@@ -101,7 +102,8 @@ class SlotWriter:
 
 
 def _outcome(entry: Entry) -> tuple[int, ...]:
-    return entry.index, entry.seq, entry.blocked_ns, entry.finished_ns, entry.state, entry.awaited
+    times = entry.blocked_ns, entry.finished_ns
+    return entry.index, entry.seq, *times, entry.state, entry.awaited, entry.overlap
 
 
 def without_unused_slots(ring: bytes) -> bytes:
@@ -133,7 +135,8 @@ def read_slots(ring: bytes) -> tuple[Records, int]:
     if torn.any():
         records["seq"][torn] = intact["provisional_seq"][torn]
         records["state"][torn] = State.UNKNOWN
-        records["blocked_ns"][torn] = records["finished_ns"][torn] = records["awaited"][torn] = 0
+        for name in ("blocked_ns", "finished_ns", "awaited", "overlap"):
+            records[name][torn] = 0
     return records, int(np.count_nonzero(~issue_ok))
 
 

@@ -16,9 +16,9 @@ def trail(stack: Stack, most_steps: int) -> list[str]:
     return steps if len(steps) <= most_steps else ["...", *steps[1 - most_steps :]]
 
 
-def call_site(stack: Stack) -> list[str]:
+def call_site(stack: Stack, depth: int) -> list[str]:
     """Where a call was made: the user's line, and the framework's if that stands in between."""
-    frames = [*own_frames(stack)[-1:], framework_frame(stack)]
+    frames = [*own_frames(stack)[-depth:], framework_frame(stack)]
     return [_named(frame) for frame in frames if frame] or [_named(f) for f in stack[-1:]]
 
 

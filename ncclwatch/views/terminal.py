@@ -73,7 +73,9 @@ def _headline(verdict: Verdict) -> str:
 
 def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
     whole_trail = finding.part in ("culprit", "helper")
-    steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack)
+    # Calls that are compared often differ only in who called a shared helper.
+    depth = 2 if finding.part in ("call", "cause") else 1
+    steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack, depth)
     labels = ", ".join(f"{name}={value}" for name, value in finding.labels.items())
     ending = ":" if steps and whole_trail else "" if steps else "."
     yield from _wrapped(finding.text, suffix=(f" [{labels[:WIDTH]}]" if labels else "") + ending)

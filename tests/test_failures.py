@@ -1,0 +1,73 @@
+"""Who failed first, on written-down evidence in which the times or the exit codes are poor."""
+
+import signal
+
+import pytest
+
+from ncclwatch.model.process import Ending
+from tests.synthetic import Script
+
+PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+
+
+def answer(script):
+    verdict = script.verdict()
+    return verdict.kind, verdict.culprits
+
+
+def end(process, at, **how):
+    process.fields["ending"] = Ending(died_at=process.clock(at), **how)
+
+
+def lose_a_peer(process, group, at):
+    process.call("all_reduce", group, 10, at, error=PEER_GONE)
+    end(process, at + 0.5, script_ended_at=process.clock(at), exception=PEER_GONE, exit_code=1)
+
+
+@pytest.mark.parametrize("witnessed", [True, False])
+def test_the_launchers_victim_is_not_blamed_where_no_exit_code_was_seen(witnessed):
+    script = Script(4).warm_up()
+    lose_a_peer(script[0], script.world, 10.5)
+    script[1].call("all_reduce", script.world, 10)
+    script[2].call("all_reduce", script.world, 10)
+    for rank, at in {1: 10.6, 2: 10.6, 3: 10.5}.items():
+        end(script[rank], at if witnessed else 10 + rank / 100, witnessed=witnessed)
+    assert answer(script) == ("crash", [3])
+
+
+def test_nobody_is_blamed_among_equal_suspects():
+    script = Script(4).warm_up()
+    for rank in (0, 1):
+        lose_a_peer(script[rank], script.world, 10.5)
+        end(script[rank + 2], 10.2, witnessed=False)
+    assert answer(script) == ("unknown", [])
+
+
+def test_a_rank_last_seen_before_the_bad_call_that_aborted_it_is_innocent():
+    script = Script(3).warm_up()
+    script.together("all_reduce", script.world, 10, but=[2])
+    script[2].call("all_reduce", script.world, 10.1, numel=8)
+    end(script[0], 10.001, exit_code=-signal.SIGABRT, witnessed=False)
+    assert answer(script) == ("mismatch", [2])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_job_that_was_ended_as_a_whole_has_no_culprit(number):
+    script = Script(4).warm_up()
+    for process in script:
+        end(process, 3.5 + process.rank / 1000, exit_code=-number)
+    assert answer(script) == ("unknown", [])
+
+
+def test_a_rank_that_outlasts_sigterm_and_gets_sigkill_has_not_crashed():
+    script = Script(4).warm_up()
+    for process in script:
+        end(process, 3.5 if process.rank else 33.5, exit_code=-15 if process.rank else -9)
+    assert answer(script) == ("unknown", [])
+
+
+def test_a_broken_gpu_is_a_device_fault():
+    script = Script(2, "nccl").warm_up()
+    error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+    end(script[1], 5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
+    assert answer(script) == ("device", [1])
