@@ -32,8 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
 
     code, output = scenario.script.__code__, read_options()[0].dir
+    timeout = os.environ.get("DEMO_TIMEOUT", scenario.timeout)
     print(f"{scenario.story}\nThe script is at {code.co_filename}:{code.co_firstlineno}")
-    print(f"Starting {scenario.ranks} Gloo ranks, with a timeout of {scenario.timeout} s.")
+    print(f"Starting {scenario.ranks} Gloo ranks, with a timeout of {timeout} s.")
     began = time.time()
     log, failed = _run_job(arguments.scenario, scenario.ranks)
     try:

@@ -1,4 +1,4 @@
-"""One real hang: how soon it is reported, and how fast copies of its evidence are analyzed."""
+"""Real hangs: how soon they are reported, and how fast copies of the evidence are analyzed."""
 
 import os
 import pickle
@@ -18,6 +18,7 @@ TOOLS = Path(sys.executable).parent
 
 
 def measure(scratch):
+    yield from _proven()
     yield from _live(scratch)
     run = ncclwatch.load().path
     for size in (8, 128, 4096):
@@ -29,6 +30,18 @@ def measure(scratch):
             theirs = _seconds([TOOLS / "torchfrtrace", dumps, "-p", "dump-"], "missing ranks: {0}")
             peer = f"`torchfrtrace`: {theirs:.1f} s, so {theirs / ours:.0f}x faster"
         yield f"`analyze`, {size:,} ranks of {CALLS:,} calls", f"{ours:.2f} s", peer
+
+
+def _proven():
+    for name in ("skipped-call", "crossed-groups", "hang-in-teardown"):
+        command = [TOOLS / "ncclwatch", "demo", name]
+        settings = {"DEMO_TIMEOUT": "600", "NCCLWATCH_ON_HANG": "abort"}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | settings) as demo:
+            next(line for line in demo.stdout if line.startswith(b"ncclwatch:"))
+            told_at = time.time()
+            demo.stdout.read()
+        blocked_at = max(rank.calls[-1].issued_at for rank in ncclwatch.load().ranks.values())
+        yield f"From blocking to the live verdict, `{name}`", f"{told_at - blocked_at:.1f} s", ""
 
 
 def _live(scratch):
