@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import time
 
 import torch.distributed as dist
 
@@ -40,6 +41,7 @@ def killed(rank: int) -> None:
     """Rank 3 gets SIGKILL, as from the kernel when memory runs out."""
     join()
     for step in range(5):
+        time.sleep(0.5)
         if (rank, step) == (3, 2):
             os.kill(os.getpid(), signal.SIGKILL)
         average_gradients()

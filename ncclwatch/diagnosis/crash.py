@@ -50,7 +50,8 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
     evidence = [Finding("culprit", text, culprits, first.stack or standing.last_call_site, labels)]
     waits = [wait for wait in graph.leading_to(culprits) if wait.waiter.rank.ending is None]
     evidence += waiter_findings(waits, culprits)
-    evidence += failure_findings([failure for failure in failures if failure.rank not in culprits])
+    others = [failure for failure in failures if failure.rank not in culprits]
+    evidence += failure_findings(others)
 
     frame = telling_frame(first.stack or standing.last_call_site)
     place = frame.place if frame else "its last call"
@@ -70,7 +71,7 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
         culprits=culprits,
         confidence="high" if certain else "medium",
         summary=f"{who} {told_of(culprits, first).partition(':')[0]}"
-        + (" first" if len(failures) > len(crashes) else ""),
+        + (", before any other rank failed" if others else ""),
         evidence=evidence,
         advice=[advice.format(host=rank.host, place=place, who=who)],
         stall=stall,

@@ -12,6 +12,7 @@ from ncclwatch.model.verdict import Finding, Part
 from ncclwatch.model.wording import agree, duration, ranks_named, sentence
 
 LONGEST_CHAIN_SHOWN = 6
+WORLD_LABEL = "default_pg"
 
 
 def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> list[Finding]:
@@ -103,11 +104,12 @@ def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str
     if isinstance(call, SetupCall):
         inside = standing.open_setup is not None
         return f"{has_not} {'finished' if inside else 'called'} {call.function}"
+    where = f" of {call.group.label}" if call.group and call.group.label != WORLD_LABEL else ""
     if lane is not None and wait.seq in lane.open_seqs:
-        return f"entered #{call.seq} and {has_not} finished it"
+        return f"entered #{call.seq}{where} and {has_not} finished it"
     if call.op in ("send", "recv"):
         return f"{has_not} called the matching {'recv' if call.op == 'send' else 'send'}"
     if lane is None or not len(lane.rows) or lane.shift or len(ranks) > 1:
-        return f"{has_not} called {call.op} #{call.seq}"
+        return f"{has_not} called {call.op} #{call.seq}{where * (len(ranks) == 1)}"
     done = "finished" if lane.has_finished(lane.issued) else "issued"
-    return f"{done} #{lane.issued} and {has_not} called #{lane.issued + 1}"
+    return f"{done} #{lane.issued}{where} and {has_not} called #{lane.issued + 1}"

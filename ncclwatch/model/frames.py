@@ -34,7 +34,7 @@ Stack = tuple[Frame, ...]  # outermost first
 @lru_cache(maxsize=8192)
 def library_of(file: str) -> str | None:
     if "/ncclwatch/demo/" in file:  # a scenario plays the user's script
-        return "ncclwatch" if file.endswith("/catalog.py") else None
+        return "ncclwatch" if file.endswith(("/catalog.py", "/__main__.py")) else None
     if match := INSTALLED_PACKAGE.match(file) or STANDARD_LIBRARY.match(file):
         return match[match.lastindex or 0]
     if TORCH_CHECKOUT.match(file):

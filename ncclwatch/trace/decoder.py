@@ -147,7 +147,8 @@ class Decoder:
 
 class StackBuilder:
     def __init__(self, script: str | None) -> None:
-        self.script = script  # the user's own code, wherever it is installed
+        # The script is the user's own code wherever it is installed, unless it is our launcher.
+        self.script = None if script and library_of(script) == "ncclwatch" else script
 
     def __call__(self, frames: Any) -> Stack:
         return tuple(
