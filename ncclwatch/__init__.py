@@ -78,14 +78,14 @@ def label(**labels: object) -> AbstractContextManager[None]:
 
 
 def load(*paths: str | os.PathLike[str]) -> Job:
-    """Read the evidence of one run: an output folder's newest, a run folder, or trace files.
+    """Read the evidence of one run: traces, Flight Recorder dumps and logs, as files or folders.
 
     Raises:
-        EvidenceError: The paths hold no usable trace.
+        EvidenceError: The paths hold no usable evidence.
     """
-    from ncclwatch.sources.traces import load_traces
+    from ncclwatch.sources.loading import load_job
 
-    return load_traces(paths)
+    return load_job(paths)
 
 
 def analyze(*paths: str | os.PathLike[str]) -> Report:

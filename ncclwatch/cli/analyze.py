@@ -1,4 +1,4 @@
-"""Diagnose a job from its traces, while it runs or after it has ended."""
+"""Diagnose a job from its traces, Flight Recorder dumps or logs."""
 
 import argparse
 
@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="an output folder, whose newest run is taken, a run folder, or trace files"
-        " (default: $NCCLWATCH_DIR or ./ncclwatch-traces)",
+        help="an output folder, whose newest run is taken; a run folder; traces, dumps or logs, or a"
+        " folder of them; or - for a log on standard input (default: $NCCLWATCH_DIR or ./ncclwatch-traces)",
     )
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
 

@@ -11,7 +11,7 @@ def counts_alike(key: LaneKey, parts: Parts) -> bool:
     memberships = [lane.membership for lane in parts.values()]
     exact = [m.exact_collectives if key.is_collective else m.exact_sends for m in memberships]
     starts = {(m.first_seq, is_exact) for m, is_exact in zip(memberships, exact, strict=True)}
-    return all(exact) or len(starts) == 1
+    return all(m.is_numbered for m in memberships) and (all(exact) or len(starts) == 1)
 
 
 def align(key: LaneKey, parts: Parts) -> bool:

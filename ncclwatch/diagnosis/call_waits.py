@@ -69,6 +69,13 @@ def _numbered_wait(
     wait = _wait(standing, key, row, confirmed is not None)
     wait.seq, wait.holders, wait.unseen = seq, meeting.holders or meeting.busy, meeting.unseen
     if meeting.holders:
+        record = standing.records[row]
+        # Later work has finished, and nothing says that the rank has come to need this call.
+        left_open |= (
+            record["awaited"] == Awaited.LATER
+            and not record["overlap"]
+            and standing.last_finished > row
+        )
         wait.soft = left_open or me in meeting.holders or (confirmed is None and lane.on_host)
     else:
         # The call could not begin before its last member came.

@@ -12,8 +12,8 @@ from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.frames import telling_frame
+from ncclwatch.model.known_errors import recognize
 from ncclwatch.model.process import Origin
-from ncclwatch.model.symptoms import BROKEN_GPU
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, ranks_named, sentence
 
@@ -43,12 +43,12 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
     first, culprits = crashes[0], sorted(crash.rank for crash in crashes)
     standing, who = graph.scene.everyone[first.rank], ranks_named(culprits)
     rank = standing.rank
-    process = agree(culprits, f" ({rank.host}, pid {rank.pid})", "")
+    process = agree(culprits, rank.whereabouts, "")
     text = sentence(f"{who}{process} {told_of(culprits, first)}")
     text += "" if first.stack or not standing.last_call_site else ". The last call was"
     labels = rank.labels_at(first.at + standing.offset)
     evidence = [Finding("culprit", text, culprits, first.stack or standing.last_call_site, labels)]
-    waits = [wait for wait in graph.leading_to(culprits) if wait.waiter.rank.ending is None]
+    waits = [wait for wait in graph.leading_to(culprits) if wait.waiter.rank.is_live]
     evidence += waiter_findings(waits, culprits)
     others = [failure for failure in failures if failure.rank not in culprits]
     evidence += failure_findings(others)
@@ -56,9 +56,9 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
     frame = telling_frame(first.stack or standing.last_call_site)
     place = frame.place if frame else "its last call"
     exit_code = first.ending.exit_code if first.ending else None
-    broken_gpu = BROKEN_GPU.search(first.exception or "")
-    if broken_gpu:
-        advice = "Stop using {host}, and check `nvidia-smi -q` and `dmesg` there for Xid errors."
+    known = recognize(first.exception)
+    if known:
+        advice = ""
     elif first.exception:
         advice = "Fix the error at {place}."
         advice += " The others only lost a peer." if len(culprits) < graph.job.world_size else ""
@@ -67,13 +67,15 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
     stall = waits[0].as_stall() if waits else None
     certain = first.exception or first.stack or exit_code == -signal.SIGKILL
     return Verdict(
-        kind="device" if broken_gpu else "crash",
+        kind=known.kind if known and known.is_own else "crash",
         culprits=culprits,
         confidence="high" if certain else "medium",
         summary=f"{who} {told_of(culprits, first).partition(':')[0]}"
         + (", before any other rank failed" if others else ""),
         evidence=evidence,
-        advice=[advice.format(host=rank.host, place=place, who=who)],
+        advice=[advice.format(host=rank.host or "its host", place=place, who=who)]
+        if advice
+        else [],
         stall=stall,
         proven=bool(stall and stall.ongoing and waits[0].is_settled),
     )

@@ -85,9 +85,12 @@ def _single_calls(parts: Parts) -> dict[Standing, Rows]:
     """Calls that were coalesced share a number, and a ring may hold only some of them."""
     seqs = {standing: standing.records["seq"][lane.rows] for standing, lane in parts.items()}
     shared = np.unique(np.concatenate([s[1:][s[1:] == s[:-1]] for s in seqs.values()]))
-    if not len(shared):
+    # Nothing is known of an operator that is not in the table.
+    unknown = [own[s.records["op"][parts[s].rows] == 0] for s, own in seqs.items()]
+    if not len(shared) and not any(map(len, unknown)):
         return {standing: lane.rows for standing, lane in parts.items()}
-    return {s: lane.rows[~np.isin(seqs[s], shared)] for s, lane in parts.items()}
+    rows = {s: lane.rows[~np.isin(seqs[s], shared)] for s, lane in parts.items()}
+    return {standing: own[standing.records["op"][own] != 0] for standing, own in rows.items()}
 
 
 def _first_unequal(rows: dict[Standing, Rows]) -> int | None:
@@ -116,7 +119,7 @@ def _by_vote(key: LaneKey, seq: int, rows: dict[Standing, Rows], parts: Parts) -
     differing = [name for name, told in values if len(set(told)) > 1]
     ranked = sorted(sides.values(), key=len, reverse=True)
     to_come = sum(lane.issued - lane.shift < seq for lane in parts.values())
-    unheard = len(key.members) - len(calls) - to_come
+    unheard = max(len(key.members) - len(calls) - to_come, 0)
     # The majority must hold however the others would have voted.
     lead = len(ranked[0]) - len(ranked[1])
     culprits = sorted(r for side in ranked[1:] for r in side) if lead > unheard else []

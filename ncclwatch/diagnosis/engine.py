@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from ncclwatch.diagnosis.bare_stacks import describe_stacks
+from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error, with_remedy
 from ncclwatch.diagnosis.clocks import ROUGH_SECONDS, clock_offsets
 from ncclwatch.diagnosis.crash import describe_crash, unwinding_into
 from ncclwatch.diagnosis.deadlock import find_deadlock
@@ -16,6 +18,7 @@ from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, fi
 from ncclwatch.diagnosis.healthy import describe_healthy
 from ncclwatch.diagnosis.merging import followed_by, together
 from ncclwatch.diagnosis.mismatch import describe_mismatch, traced_to_divergence
+from ncclwatch.diagnosis.quotes import with_quotes
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.slow import judge_pace
 from ncclwatch.diagnosis.standing import Standing
@@ -83,11 +86,16 @@ class Case:
             or self._hang()
             or self._crash(only_if_unprovoked=False)
             or find_startup(self.stalled, self.failures)
+            or find_known_error(self.job, self.failures)
             or find_broken_connection(self.fallen, self.failures)
             or find_straggler_of_killed_job(self.stalled, self.failures)
+            or describe_stacks(self.job)
             or describe_unknown(self.stalled, self.failures)
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
+        verdict = with_quotes(with_remedy(verdict, self.job, self.failures), self.job)
+        if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
+            verdict = replace(verdict, stall=None)  # nothing says when it began
         return replace(verdict, path=self.job.path, notices=self.job.notices)
 
     def _mismatch(self) -> Verdict | None:
@@ -120,7 +128,8 @@ class Case:
         straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
         found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
         if not found:
-            return find_transport(self.stalled, self.failures)
+            unowned = find_unowned_error(self.job, self.failures)
+            return unowned or find_transport(self.stalled, self.failures)
         hang = together(found)
         graph = self.fallen if exited else self.blocked
         in_cycle = (w for w in graph.chain if deadlock and w.rank in deadlock.culprits)

@@ -13,7 +13,7 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import State
 from ncclwatch.model.process import Ending, Origin, Raised
-from ncclwatch.model.symptoms import BROKEN_GPU, TIMEOUT, is_about_peers, is_echo
+from ncclwatch.model.symptoms import TIMEOUT, is_about_peers, is_echo
 from ncclwatch.model.verdict import Finding
 from ncclwatch.model.wording import agree, ranks_named, sentence
 
@@ -105,7 +105,7 @@ def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
         (s.function, s.issued_at, s.finished_at, s.error, s.stack) for s in rank.setup_calls[-1:]
     ]
     for name, issued_at, failed_at, error, stack in attempts:
-        if not error or not failed_at or not is_about_peers(error) or BROKEN_GPU.search(error):
+        if not error or not failed_at or not is_about_peers(error):
             continue
         if carried_on_at < failed_at or error[:100] in fatal_error:
             waited = failed_at - issued_at

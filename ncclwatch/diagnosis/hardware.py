@@ -1,6 +1,7 @@
 """Every member entered the call correctly, so the fault lies below the script."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ncclwatch.diagnosis.alignment import counts_alike
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
@@ -10,7 +11,7 @@ from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.diagnosis.waiters import describe_call, waiter_finding, waiter_findings
 from ncclwatch.model.symptoms import NETWORK
-from ncclwatch.model.verdict import Finding, Verdict
+from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import agree, ranks_named
 
 # A rank that outlives a broken connection by this long did not break it by dying.
@@ -19,6 +20,7 @@ ALIVE_SECONDS = 0.1
 
 def find_device(graph: WaitGraph) -> Verdict | None:
     """A call that needs everyone is finished on most members, and still pending on a few."""
+    found: list[tuple[list[Wait], list[int]]] = []
     for (key, seq), waits in _calls_that_all_entered(graph).items():
         first, parts = waits[0], graph.scene.positions.parts[key]
         needs_everyone = NEEDS_EVERYONE[first.waiter.records["op"][parts[first.waiter].open_rows]]
@@ -26,25 +28,29 @@ def find_device(graph: WaitGraph) -> Verdict | None:
             continue
         done = [s.rank.rank for s, lane in parts.items() if _is_seen_past(s, lane, seq)]
         stuck = [w for w in waits if w.is_settled and w.waiter.oldest_queued == w.source]
-        culprits = sorted(wait.rank for wait in stuck)
         if not stuck or len(done) < len(stuck) or len(done) + len(stuck) < len(parts):
             continue
-        hosts = ", ".join(sorted({wait.waiter.rank.host for wait in stuck}))
-        return Verdict(
-            kind="device",
-            culprits=culprits,
-            confidence="medium",
-            summary=f"the {agree(culprits, 'GPU', 'GPUs')} of {ranks_named(culprits)} stopped"
-            " confirming work",
-            evidence=[
-                waiter_finding(stuck, "call"),
-                Finding("cause", f"That call has finished on {ranks_named(done)}", done),
-                *waiter_findings(graph.leading_to(culprits), culprits),
-            ],
-            advice=[f"Check `nvidia-smi -q` and `dmesg` for Xid errors on {hosts}."],
-            stall=graph.stall,
+        found.append((stuck, done))
+    if not found:
+        return None
+    culprits = sorted({wait.rank for stuck, _ in found for wait in stuck})
+    hosts = ", ".join(sorted({graph.standings[rank].rank.host for rank in culprits}))
+    evidence = []
+    for stuck, done in found:
+        evidence.append(waiter_finding(stuck, "call"))
+        evidence[-1] = replace(
+            evidence[-1], text=f"{evidence[-1].text}, which has finished on {ranks_named(done)}"
         )
-    return None
+    return Verdict(
+        kind="device",
+        culprits=culprits,
+        confidence="medium",
+        summary=f"the {agree(culprits, 'GPU', 'GPUs')} of {ranks_named(culprits)} stopped"
+        " confirming work",
+        evidence=evidence + waiter_findings(graph.leading_to(culprits), culprits),
+        advice=[f"Check `nvidia-smi -q` and `dmesg` for Xid errors on {hosts or 'the host'}."],
+        stall=graph.stall,
+    )
 
 
 def find_transport(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
@@ -85,7 +91,7 @@ def find_broken_connection(graph: WaitGraph, failures: list[Failure]) -> Verdict
 def _calls_that_all_entered(graph: WaitGraph) -> dict[tuple[LaneKey, int], list[Wait]]:
     calls: dict[tuple[LaneKey, int], list[Wait]] = defaultdict(list)
     for wait in graph.unexplained:
-        if wait.lane and wait.confirmed:
+        if wait.lane and wait.confirmed and wait.lane.members:
             calls[wait.lane, wait.seq].append(wait)
     parts = graph.scene.positions.parts
     # Where the numbers were only guessed to line up, the calls were not compared.
@@ -94,7 +100,8 @@ def _calls_that_all_entered(graph: WaitGraph) -> dict[tuple[LaneKey, int], list[
 
 def _is_seen_past(standing: Standing, lane: Lane, seq: int) -> bool:
     """A call that the ring has lost may be unfinished, unless a later one is over."""
-    return bool((standing.records["seq"][lane.rows[standing.over[lane.rows]]] >= seq).any())
+    finished = standing.records["seq"][lane.rows[standing.over[lane.rows]]]
+    return int(finished.max(initial=lane.membership.finished_seq)) >= seq
 
 
 def _is_at(standing: Standing, key: LaneKey, seq: int) -> bool:

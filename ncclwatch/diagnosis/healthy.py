@@ -8,8 +8,11 @@ from ncclwatch.model.wording import counted, duration, ranks_named
 def describe_healthy(job: Job) -> Verdict:
     ranks = job.ranks.values()
     calls = counted(sum(rank.calls_issued for rank in ranks), "call")
-    ended = all(rank.ending or rank.recording_ended for rank in ranks)
+    ended = all(not rank.is_live or rank.recording_ended for rank in ranks)
     summary = f"no hang {'' if ended else 'so far '}in {calls} by {counted(len(ranks), 'rank')}"
+    if all(rank.source == "log" for rank in ranks):
+        advice = "A hang prints nothing until its timeout. If it hangs now, run `ncclwatch attach`."
+        return Verdict("healthy", [], "medium", "the log shows no failure", advice=[advice])
     evidence = []
     if job.past_stalls:
         longest = max(job.past_stalls, key=lambda stall: stall.seconds)

@@ -29,6 +29,7 @@ class Scene:
             number: standing
             for number, standing in self.everyone.items()
             if standing.rank.recording_ended is None and not standing.rank.damaged_records
+            if standing.rank.is_placed
         }
         self.positions = Positions(self.standings, replay)
         self.waits = [*call_waits(self.positions), *setup_waits(self.standings, job.world_size)]

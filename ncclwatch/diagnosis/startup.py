@@ -4,6 +4,7 @@ from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.calls import INIT, SetupCall
+from ncclwatch.model.known_errors import KNOWN_ERRORS, recognize
 from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import ranks_named
 
@@ -18,18 +19,17 @@ def find_startup(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
     # While ranks without a trace may yet come, they may as well be stragglers on another node.
     if not failed and not (joining and not graph.job.missing_ranks):
         return None
-    if any("address already in use" in failure.text.lower() for failure in failed):
-        advice = "Another process holds the rendezvous port. End it, or set another MASTER_PORT."
-    elif missing := graph.job.missing_ranks:
-        advice = f"Check that {ranks_named(missing)} started, and that WORLD_SIZE is right."
-    else:
-        advice = "Check that every rank has the same MASTER_ADDR and MASTER_PORT, and can reach it."
+    advice = (
+        [] if failed and recognize(failed[0].exception) else [KNOWN_ERRORS["rendezvous"].remedy]
+    )
+    if missing := graph.job.missing_ranks:
+        advice.append(f"There is no sign that {ranks_named(missing)} started.")
     return Verdict(
         kind="startup",
         culprits=[],
         confidence="high" if failed else "medium",
         summary=f"the ranks {'could not' if failed else 'cannot'} meet in {INIT}",
         evidence=echo_findings(failures) + waiter_findings(joining),
-        advice=[advice],
+        advice=advice,
         stall=graph.stall,
     )

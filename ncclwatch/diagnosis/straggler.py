@@ -32,6 +32,8 @@ def find_straggler(graph: WaitGraph, but: Collection[int] = ()) -> Verdict | Non
     culprits = sorted(
         rank for rank in graph.sinks if rank not in but and not graph.standings[rank].dead
     )
+    if len(culprits) > 1:  # all but one of them may only be waiting, out of sight
+        culprits = [rank for rank in culprits if not graph.standings[rank].rank.may_wait_unseen]
     if stall is None or not culprits:
         return None
     chain = graph.leading_to(culprits)
@@ -85,6 +87,14 @@ def find_straggler_of_killed_job(graph: WaitGraph, failures: list[Failure]) -> V
 
 
 def _confidence(graph: WaitGraph) -> Confidence:
+    sources = {graph.standings[rank].rank.source for rank in graph.sinks}
+    if "stacks" in sources:
+        in_calls = all(
+            call.stack[-1].library for wait in graph.stalled if (call := wait.call).stack
+        )
+        return "medium" if in_calls and not graph.job.missing_ranks else "low"
+    if "log" in sources or any(graph.standings[r].rank.may_wait_unseen for r in graph.sinks):
+        return "medium"
     in_full_view = not graph.unexplained and not any(wait.unseen for wait in graph.chain)
     return "high" if in_full_view and any(wait.confirmed for wait in graph.stalled) else "medium"
 
@@ -92,12 +102,11 @@ def _confidence(graph: WaitGraph) -> Confidence:
 def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Iterator[Finding]:
     ranks = list(sightings)
     standing, seen = graph.standings[ranks[0]], sightings[ranks[0]]
-    rank, over = standing.rank, standing.rank.ending is not None
+    rank, over = standing.rank, not standing.rank.is_live
     hosts = {graph.standings[number].rank.host for number in ranks}
-    process = agree(ranks, f"{rank.host}, pid {rank.pid}", counted(len(hosts), "host"))
-    if len(ranks) > 1 and len(hosts) == 1:
-        process = rank.host
-    text = f"{sentence(ranks_named(ranks))} ({process})"
+    place = rank.host if len(hosts) == 1 else counted(len(hosts), "host")
+    text = sentence(ranks_named(ranks)) + agree(ranks, rank.whereabouts, place and f" ({place})")
+    text += " reported no timeout, and" if rank.source == "log" else ""
     text += f" {absence(standing, graph.sinks[ranks[0]], ranks, over)}."
 
     it_is = agree(ranks, "It was", "They were") if over else agree(ranks, "It is", "They are")
@@ -107,8 +116,10 @@ def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Itera
         text += f", {seen.progress}" if seen.progress else ""
     elif seen.current:
         text += f" {it_is} here when the job ended"
-    else:
+    elif rank.source == "trace":
         text += " No stack was sampled"
+    else:
+        text = text.removesuffix(".")
     text += "" if seen.current or not seen.stack else ". Last seen at"
     yield Finding("culprit", text, ranks, seen.stack, standing.labels)
 
@@ -129,9 +140,8 @@ def _swallowed_error(standing: Standing) -> Iterator[Finding]:
     ]
     for raised in sorted(suspects, key=lambda raised: raised.origin is not Origin.TASK)[-1:]:
         ago = duration(standing.at + standing.offset - raised.at)
-        text = (
-            f"Likely cause, {ago} earlier: {SWALLOWED[raised.origin].format(thread=raised.thread)}"
-        )
+        text = f"Likely cause, {ago} earlier" if standing.rank.source == "trace" else "Likely cause"
+        text += f": {' '.join(SWALLOWED[raised.origin].format(thread=raised.thread).split())}"
         text += f" {raised.exception.splitlines()[0]}"
         yield Finding("cause", text, [standing.rank.rank], raised.stack)
 
@@ -140,6 +150,11 @@ def _advice(graph: WaitGraph, sightings: dict[int, Sighting], ongoing: bool) -> 
     number, seen = next(iter(sightings.items()))
     who, frame = ranks_named(sightings), telling_frame(next(iter(seen.helpers), seen.stack))
     place = frame.place if frame else "its last call"
+    if graph.standings[number].rank.source in ("log", "dump") and seen.activity is None:
+        return (
+            f"Look at what {who} did after {place if frame else 'the last step'}. For a stack, run"
+            " `ncclwatch attach` while the job hangs, or add ncclwatch.enable()."
+        )
     if seen.activity is None or not (seen.current or seen.activity.needs_no_stack):
         return f"Look at what {who} ran {'at' if seen.current else 'after'} {place}."
     advice = seen.activity.advice.format(rank=who, place=place)

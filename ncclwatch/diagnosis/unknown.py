@@ -6,20 +6,29 @@ from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, counted, ranks_named
 
+COLLECT_LOGS = (
+    "Give the whole output of every node, or Flight Recorder's dumps. Failing that, run again with"
+    " ncclwatch.enable()."
+)
+
 
 def describe_unknown(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
     stall = graph.stall
-    if stall is None and not failures:
+    if stall is None and not failures and not graph.job.has_failed:
         return None
     evidence = failure_findings(failures)
     if stall is not None:
         evidence = waiter_findings(w for w in graph.chain if w.can_stall) + evidence
-    summary, advice = _explain_stall(graph) if stall else _explain_failure(evidence[0])
+    summary, advice = (
+        _explain_stall(graph) if stall else _explain_failure(evidence, graph.job.has_failed)
+    )
     return Verdict("unknown", [], "low", summary, evidence, [advice], stall)
 
 
 def _explain_stall(graph: WaitGraph) -> tuple[str, str]:
     waiting = counted(len({wait.rank for wait in graph.stalled}), "rank")
+    if any(wait.waiter.rank.source == "log" for wait in graph.stalled):
+        return f"{waiting} timed out, and the log does not show what the others did", COLLECT_LOGS
     if unseen := set().union(*{wait.unseen for wait in graph.unexplained}):
         return (
             f"{waiting} waited, and there is no current trace of {ranks_named(unseen)}",
@@ -32,9 +41,13 @@ def _explain_stall(graph: WaitGraph) -> tuple[str, str]:
     )
 
 
-def _explain_failure(first: Finding) -> tuple[str, str]:
+def _explain_failure(findings: list[Finding], is_log: bool) -> tuple[str, str]:
+    summary = "the job failed or was ended, with no rank stalled or singled out"
+    if is_log or not findings:
+        return summary, COLLECT_LOGS
+    first = findings[0]
     return (
-        "the job failed or was ended, with no rank stalled or singled out",
+        summary,
         f"Start from the output of {ranks_named(first.ranks)}, and from the scheduler's or the"
         f" kernel's log if {agree(first.ranks, 'it', 'they')} printed nothing.",
     )

@@ -71,5 +71,6 @@ class Wait:
 
     def as_stall(self) -> Stall:
         rank = self.waiter.rank
-        ongoing = self.waiter.is_past(rank.observed_at) and not self.waiter.dead
+        is_now = self.waiter.is_past(rank.observed_at) and rank.source in ("trace", "stacks")
+        ongoing = is_now and not self.waiter.dead
         return Stall(self.since + self.waiter.offset, self.seconds, self.timeout, ongoing)

@@ -7,9 +7,10 @@ from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import own_frames
+from ncclwatch.model.ops import OPS
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Part
-from ncclwatch.model.wording import agree, duration, ranks_named, sentence
+from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
 
 LONGEST_CHAIN_SHOWN = 6
 WORLD_LABEL = "default_pg"
@@ -61,13 +62,17 @@ def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) ->
     call = longest.call
     ongoing = longest.as_stall().ongoing
     verb = f"{agree(ranks, 'has', 'have')} waited" if ongoing else "waited"
+    if longest.waiter.rank.source in ("trace", "log"):  # the others do not say for how long
+        verb += f" {duration(longest.seconds)}"
+    elif ongoing:
+        verb = agree(ranks, "waits", "wait")
     where = describe_call(call)
     if isinstance(call, Call) and len({(wait.lane, wait.seq) for wait in waits}) > 1:
         where += " or one like it"
     holders = set().union(*{wait.holders for wait in waits}) - set(ranks)
     is_named = isinstance(call, Call) and call.tag is not None and holders == {call.peer}
     behind = f", for {ranks_named(holders)}" if holders and name_holders and not is_named else ""
-    text = f"{ranks_named(ranks)} {verb} {duration(longest.seconds)} in {where}{behind}"
+    text = f"{ranks_named(ranks)} {verb} in {where}{behind}"
     text += f", on thread {longest.thread}" if longest.thread != MAIN_THREAD else ""
     labels = longest.waiter.rank.labels_at(call.issued_at)
     return Finding(part, sentence(text), ranks, call.stack, labels)
@@ -83,6 +88,8 @@ def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
     if isinstance(call, SetupCall):
         members = f" ({ranks_named(call.members)})" if call.members else ""
         return call.function + members
+    if not call.seq:
+        return "a call" if call.op == OPS[0].name else call.op
     details = [call.group.label if call.group else "an unknown group"]
     if call.op in ("send", "recv"):
         peer = "any rank" if call.peer is None else f"rank {call.peer}"
@@ -91,8 +98,8 @@ def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
         details.append(f"root {call.peer}")
     if call.tag:
         details.append(f"tag {call.tag}")
-    if call.dtype:
-        details.append(f"{call.numel_in or call.numel_out:,} x {call.dtype}")
+    if (numel := call.numel_in or call.numel_out) or call.dtype:
+        details.append(f"{numel:,} x {call.dtype}" if call.dtype else counted(numel, "element"))
     if in_full and call.reduce_op:
         details.append(call.reduce_op)
     return f"{call.op} #{call.seq} ({', '.join(details)})"
@@ -104,6 +111,8 @@ def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str
     if isinstance(call, SetupCall):
         inside = standing.open_setup is not None
         return f"{has_not} {'finished' if inside else 'called'} {call.function}"
+    if not call.seq:
+        return f"{has_not} joined {agree(ranks, 'them', 'the others')}"
     where = f" of {call.group.label}" if call.group and call.group.label != WORLD_LABEL else ""
     if lane is not None and wait.seq in lane.open_seqs:
         return f"entered #{call.seq}{where} and {has_not} finished it"

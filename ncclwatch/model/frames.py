@@ -42,6 +42,10 @@ def library_of(file: str) -> str | None:
     return "generated code" if GENERATED_CODE.match(file) else None
 
 
+def frame_at(file: str, function: str, line: int) -> Frame:
+    return Frame(file, function, line, library_of(file))
+
+
 def own_frames(stack: Stack) -> Stack:
     return tuple(frame for frame in stack if frame.library is None)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
+LARGEST_WORLD = 1 << 20
+
 
 class Progress(Enum):
     """How a rank learns that work on a group has finished."""
@@ -35,3 +37,5 @@ class Membership:
     exact_collectives: bool = True
     exact_sends: bool = True
     destroyed_at: float | None = None
+    finished_seq: int = 0  # known to be over, from a counter rather than from records
+    is_numbered: bool = True  # False where the evidence gives no group or sequence number

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Role, State
-from ncclwatch.model.process import Ending, Raised, Sample
+from ncclwatch.model.process import Ending, Quote, Raised, Sample
 from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 
 NS = 1e9
@@ -27,6 +28,7 @@ RECORD = np.dtype(
     ]
 )
 Records = NDArray[np.void]
+Source = Literal["trace", "dump", "log", "stacks"]
 Labels = dict[str, str]
 Splits = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -58,6 +60,26 @@ class Rank:
     recording_ended: str | None = None  # why, if the process ran on unrecorded
     damaged_records: int = 0
     stall_seconds: float = DEFAULT_STALL_SECONDS
+    source: Source = "trace"
+    is_placed: bool = True  # False if the evidence says nothing of how far it had come
+    may_wait_unseen: bool = False  # it may be in a call that its source does not show
+    quotes: list[Quote] = field(default_factory=list)  # the most telling first
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it was seen as a running process. Logs and dumps tell of the past."""
+        return self.ending is None and self.source in ("trace", "stacks")
+
+    @property
+    def whereabouts(self) -> str:
+        known = filter(None, (self.host, self.pid and f"pid {self.pid}"))
+        return f" ({text})" if (text := ", ".join(map(str, known))) else ""
+
+    @property
+    def standing_stack(self) -> Stack:
+        """Its main thread's, if that is the same in every sample."""
+        stacks = {sample.main_stack for sample in self.samples if sample.threads}
+        return stacks.pop() if len(stacks) == 1 else ()
 
     @property
     def calls(self) -> list[Call]:
@@ -123,6 +145,11 @@ class Job:
     past_stalls: list[PastStall] = field(default_factory=list)  # the longest and the latest
     past_stall_count: int = 0
     notices: list[str] = field(default_factory=list)  # about the evidence itself
+    # Only logs have these.
+    unowned: list[Raised] = field(default_factory=list)  # errors that no line ties to a rank
+    quotes: list[Quote] = field(default_factory=list)
+    launcher_blames: int | None = None
+    has_failed: bool = False
 
     @property
     def groups(self) -> list[Group]:

@@ -4,6 +4,7 @@ Codes are positions in these tuples and are part of the trace format: append, ne
 """
 
 from enum import Enum, IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -45,6 +46,15 @@ OPS = (
     Op("recv_any_source_", "recv", Role.RECV),
 )
 OP_CODES = {op.kernel: code for code, op in enumerate(OPS)}
+
+
+@lru_cache(maxsize=1024)
+def op_named(text: str) -> Op:
+    """From a name in a log, a dump or a stack, such as `_ALLGATHER_BASE` or `irecv`."""
+    plain = text.lower().replace("_", "").removeprefix("i")
+    names = (op for op in OPS[1:] if plain.startswith(op.name.replace("_", "")))
+    return max(names, key=lambda op: len(op.name), default=OPS[0])
+
 
 # After "none", in the order of c10d's `ReduceOp::RedOpType`.
 REDUCE_OPS = (None, "sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from ncclwatch.model.frames import Stack
 
@@ -42,6 +43,11 @@ class Sample:
     self_reported_at: float | None = None  # set when the rank, not py-spy, supplied the stacks
     problem: str | None = None  # why py-spy supplied none, with the remedy
 
+    @property
+    def main_stack(self) -> Stack:
+        main = max(self.threads, key=lambda t: (t.name == MAIN_THREAD, len(t.stack)), default=None)
+        return main.stack if main else ()
+
 
 class Origin(IntEnum):
     """How an exception came to our notice."""
@@ -50,6 +56,19 @@ class Origin(IntEnum):
     THREAD = 1  # it ended a thread
     CALLBACK = 2  # `concurrent.futures` logged and dropped it
     TASK = 3  # it was put in a future, which the script may or may not have read
+    FATAL = 4  # a log shows it, with nothing to say that it was caught
+    LAUNCHER = 5  # a log shows it, in the launcher's own process
+
+
+class Quote(NamedTuple):
+    """A line of a log."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,7 @@ class Raised:
     stack: Stack
     thread: str
     call_index: int  # of the first call made while handling it; 0 for none, or for teardown
+    quote: Quote | None = None
 
 
 @dataclass(frozen=True)

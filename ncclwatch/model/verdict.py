@@ -20,7 +20,7 @@ Kind = Literal[
     "unknown",
 ]
 Confidence = Literal["high", "medium", "low"]
-Part = Literal["waiter", "chain", "culprit", "helper", "call", "cause", "failure", "note"]
+Part = Literal["waiter", "chain", "culprit", "helper", "call", "cause", "failure", "note", "quote"]
 
 
 @dataclass(frozen=True)

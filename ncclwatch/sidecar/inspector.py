@@ -11,14 +11,14 @@ from ncclwatch.sidecar.history import StallHistory, keep_calls
 from ncclwatch.sidecar.output import say
 from ncclwatch.sidecar.py_spy import find_py_spy
 from ncclwatch.sidecar.reactions import abort, alert
-from ncclwatch.sidecar.sampler import DEADLINE_SECONDS, sample_ranks
+from ncclwatch.sidecar.sampler import sample_processes
 from ncclwatch.sidecar.schedule import Checkups, Spell, earliest_stall, idle_spell
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.spool import Spool
 
-SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_BETWEEN_LOOKS, DEADLINE_SECONDS = 0.5, 1.5
 SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
 
 
@@ -106,11 +106,14 @@ class Inspector:
         if first.disagreement:
             keep_calls(first.disagreement.rows, ranks)
         waiting = {wait.waiter.rank.pid for wait in first.blocked.chain}
-        sample_ranks(
-            suspects=[rank for rank in ranks if rank.ring.pid not in waiting],
-            others=[rank for rank in ranks if rank.ring.pid in waiting],
-            py_spy=find_py_spy(self.info.py_spy),
+        by_pid = {rank.ring.pid: rank for rank in ranks}
+        waves = [list(by_pid.keys() - waiting), list(by_pid.keys() & waiting)]
+        py_spy = find_py_spy(self.info.py_spy)
+        samples = sample_processes(
+            waves, py_spy, DEADLINE_SECONDS, lambda n: by_pid[n].own_report()
         )
+        for pid, sample in samples.items():
+            by_pid[pid].add_sample(sample)
         now = self.sampled_at = time.time()
         self.sampling_times = [at for at in self.sampling_times if at > now]
         self.archivist.save(SAVE_PATIENCE)

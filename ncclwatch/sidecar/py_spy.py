@@ -70,4 +70,6 @@ def _permission_remedy(pid: int) -> str:
         return "`sudo sysctl kernel.yama.ptrace_scope=1` allows it."
     if not os.access(f"/proc/{pid}/fd", os.R_OK):
         return "they are not dumpable; call prctl(PR_SET_DUMPABLE, 1) in them."
+    if scope == 1 and os.getuid():
+        return "only root may attach from outside; use `sudo env PATH=$PATH ncclwatch attach`."
     return "allow process_vm_readv in the container, with `--cap-add SYS_PTRACE`."

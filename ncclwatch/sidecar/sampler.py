@@ -1,6 +1,7 @@
-"""Sample ranks: their stacks, their children's, and whether they use any CPU."""
+"""Sample processes: their stacks, their children's, and whether they use any CPU."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from concurrent.futures import TimeoutError as NotDoneError
 from contextlib import suppress
@@ -9,17 +10,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ncclwatch.model.job import NS
 from ncclwatch.model.process import MAIN_THREAD, OWN_THREAD
 from ncclwatch.sidecar.py_spy import NoStacksError, dump_threads
-from ncclwatch.sidecar.watched_rank import WatchedRank
-from ncclwatch.trace.notes import Note
 from ncclwatch.trace.procfs import process_stat
-from ncclwatch.trace.snapshot import Snapshot
 
-DEADLINE_SECONDS = 1.5
 CPU_WINDOW_SECONDS = 0.3
-FROZEN_AFTER_SECONDS = 0.9
 PARALLEL_DUMPS = 8
 MOST_CHILDREN = 64
 Dump = Future[list[dict[str, Any]]]
@@ -41,51 +36,51 @@ class Counters(NamedTuple):
         return cls(time.monotonic(), sum(process.cpu_times()[:2]), threads, io_bytes)
 
 
-def sample_ranks(
-    suspects: list[WatchedRank], others: list[WatchedRank], py_spy: str | None
-) -> None:
-    """The suspects and their children go first, so that the deadline can only cost the rest."""
-    began = time.monotonic()
-    before: dict[WatchedRank, Counters] = {}
+def sample_processes(
+    waves: list[list[int]],
+    py_spy: str | None,
+    patience: float,
+    own_report: Callable[[int], dict[str, Any]] = lambda _: {"threads": []},
+) -> dict[int, dict[str, Any]]:
+    """Earlier waves and their children go first, so that the deadline can only cost the rest."""
+    deadline = time.monotonic() + patience
+    before: dict[int, Counters] = {}
     dumps: dict[int, Dump] = {}
-    children: dict[WatchedRank, list[int]] = {}
+    children: dict[int, list[int]] = {}
     pool = ThreadPoolExecutor(PARALLEL_DUMPS)
-    for ranks in (suspects, others):
-        for rank in ranks:
+    for wave in waves:
+        for pid in wave:
             with suppress(psutil.Error):
-                family = psutil.Process(rank.ring.pid).children(recursive=True)
-                children[rank] = [child.pid for child in family[:MOST_CHILDREN]]
-                before[rank] = Counters.read(rank.ring.pid)
-        offspring = (pid for rank in ranks for pid in children.get(rank, ()))
-        for pid in [*(rank.ring.pid for rank in ranks), *offspring]:
+                family = psutil.Process(pid).children(recursive=True)
+                children[pid] = [child.pid for child in family[:MOST_CHILDREN]]
+                before[pid] = Counters.read(pid)
+        for pid in [*wave, *(child for parent in wave for child in children.get(parent, ()))]:
             if pid not in dumps:
-                dumps[pid] = pool.submit(dump_threads, py_spy, pid, began + DEADLINE_SECONDS)
+                dumps[pid] = pool.submit(dump_threads, py_spy, pid, deadline)
     time.sleep(CPU_WINDOW_SECONDS)
-    wait(dumps.values(), timeout=began + DEADLINE_SECONDS + 0.1 - time.monotonic())
+    wait(dumps.values(), timeout=deadline + 0.1 - time.monotonic())
     pool.shutdown(wait=False)
 
-    rank_pids = {rank.ring.pid for rank in before}
-    for rank, counters in before.items():
+    samples = {}
+    for pid, counters in before.items():
         with suppress(psutil.Error, FileNotFoundError):  # it ended meanwhile
-            sample = _sample(rank, counters, dumps[rank.ring.pid])
-            own_children = (pid for pid in children[rank] if pid not in rank_pids)
-            sample["children"] = [c for pid in own_children if (c := _child(pid, dumps[pid]))]
-            rank.add_sample(sample)
+            sample = _sample(pid, counters, dumps[pid], own_report(pid))
+            helpers = (child for child in children[pid] if child not in before)
+            samples[pid] = sample | {"children": [c for n in helpers if (c := _child(n, dumps[n]))]}
+    return samples
 
 
-def _sample(rank: WatchedRank, before: Counters, dump: Dump) -> dict[str, Any]:
-    pid, now = rank.ring.pid, time.time()
-    after, process = Counters.read(pid), rank.ring.process()
+def _sample(pid: int, before: Counters, dump: Dump, own: dict[str, Any]) -> dict[str, Any]:
+    after, process = Counters.read(pid), process_stat(pid)
     seconds = after.at - before.at
     sample: dict[str, Any] = {
-        "at": now,
+        "at": time.time(),
         "state": process.state if process else "X",
         "cpu": (after.cpu - before.cpu) / seconds,
-        "frozen": now - rank.ring.pulse().heartbeat_ns / NS > FROZEN_AFTER_SECONDS,
+        "frozen": own.pop("frozen", False),
     }
     if before.io_bytes is not None and after.io_bytes is not None:
         sample["io_bytes_per_second"] = (after.io_bytes - before.io_bytes) / seconds
-    own = _own_report(rank)
     try:
         sample["threads"] = dump.result(timeout=0)
     except (NoStacksError, NotDoneError) as error:
@@ -96,6 +91,7 @@ def _sample(rank: WatchedRank, before: Counters, dump: Dump) -> dict[str, Any]:
     sample["threads"] = [thread for thread in sample["threads"] if thread["name"] != OWN_THREAD]
     for thread in sample["threads"]:
         native_id = thread["native_id"] = thread["native_id"] or native_ids.get(thread["ident"])
+        native_id = native_id or (pid if thread["name"] == MAIN_THREAD else None)
         if native_id in before.thread_cpu and native_id in after.thread_cpu:
             thread["cpu"] = (after.thread_cpu[native_id] - before.thread_cpu[native_id]) / seconds
         with suppress(OSError):
@@ -105,14 +101,6 @@ def _sample(rank: WatchedRank, before: Counters, dump: Dump) -> dict[str, Any]:
             no_timeout = (task / "syscall").read_text().split()[4:5] == ["0x0"]
             thread["locked_for_good"] = "futex" in thread["kernel_wait"] and no_timeout
     return sample
-
-
-def _own_report(rank: WatchedRank) -> dict[str, Any]:
-    snapshot = Snapshot.take(rank.ring)
-    report = snapshot.note(Note.OWN_STACKS)
-    if report is None or report["at"] < snapshot.pulse.active_ns / NS:
-        return {"threads": []}
-    return {"threads": report["threads"], "self_reported_at": report["at"]}
 
 
 def _child(pid: int, dump: Dump) -> dict[str, Any] | None:

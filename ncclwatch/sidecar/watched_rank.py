@@ -8,11 +8,14 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from ncclwatch.model.job import NS
 from ncclwatch.trace.notes import Key, Note, encode, pack_notes
 from ncclwatch.trace.ring import RingFile
+from ncclwatch.trace.snapshot import Snapshot
 from ncclwatch.trace.spool import replace_file
 
 SAMPLES_KEPT = 12
+FROZEN_AFTER_SECONDS = 0.9
 # From <linux/pidfd.h>: the mask is the first field of `struct pidfd_info`, the status its last.
 PIDFD_GET_INFO, PIDFD_INFO_EXIT, PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
@@ -42,6 +45,15 @@ class WatchedRank:
             self.note(Note.DEATH, 0, {"at": time.time(), "exit_code": exit_code})
         self.close()
         return True
+
+    def own_report(self) -> dict[str, Any]:
+        """Whether its Python threads still run, and the stacks that it has noted itself."""
+        snapshot = Snapshot.take(self.ring)
+        frozen = time.time() - snapshot.pulse.heartbeat_ns / NS > FROZEN_AFTER_SECONDS
+        report = snapshot.note(Note.OWN_STACKS)
+        if report is None or report["at"] < snapshot.pulse.active_ns / NS:
+            return {"frozen": frozen, "threads": []}
+        return {"frozen": frozen, "threads": report["threads"], "self_reported_at": report["at"]}
 
     def add_sample(self, sample: dict[str, Any]) -> None:
         sample_id = next(self.sample_ids)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ncclwatch.model.errors import EvidenceError
-from ncclwatch.trace.header import HEADER_SIZE, Header
+from ncclwatch.trace.decoder import expecting_valid_notes
+from ncclwatch.trace.header import HEADER_SIZE, SIGNATURE, Header
+from ncclwatch.trace.notes import Note
 from ncclwatch.trace.ring import RING_SUFFIX
-from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX
+from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
 from ncclwatch.trace.spool import Spool, spool_root
 
 FINAL_SAVE_PATIENCE = 3.0
@@ -24,6 +26,12 @@ class Run:
     def files(self) -> list[Path]:
         return [self.path] if self.path.is_file() else _trace_files(self.path)
 
+    def is_attached(self) -> bool:
+        for path in self.files()[:1]:
+            with suppress(OSError, EvidenceError), expecting_valid_notes():
+                return bool(Snapshot.read(path).note(Note.PROCESS).get("attached"))
+        return False
+
     def started_ns(self) -> int:
         """Not from the folder's name, which is in local time and may have been changed."""
         for path in [*self.files(), *(ring.path for s in self.spools for ring in s.rings())]:
@@ -34,17 +42,18 @@ class Run:
 
 
 def find_runs(given: Path, spool_dir: Path | None) -> list[Run]:
-    """Oldest first, and never empty."""
-    try:
-        path = Path(os.path.realpath(given.expanduser()))
-        runs = [Run(path)] if path.is_file() else _runs_under(path, spool_dir)
-    except OSError as error:
-        raise EvidenceError(f"{given} cannot be read: {error.strerror}") from None
-    if runs:
-        return sorted(runs, key=Run.started_ns)
-    if not path.exists():
-        raise EvidenceError(f"{given} does not exist; give the job's NCCLWATCH_DIR")
-    raise EvidenceError(f"{given} holds no ncclwatch traces; give the job's NCCLWATCH_DIR")
+    """Oldest first."""
+    path = Path(os.path.realpath(given))
+    runs = [Run(path)] if path.is_file() else _runs_under(path, spool_dir)
+    return sorted(runs, key=Run.started_ns)
+
+
+def is_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(SIGNATURE)) == SIGNATURE or path.suffix in (
+            SNAPSHOT_SUFFIX,
+            RING_SUFFIX,
+        )
 
 
 def _runs_under(path: Path, spool_dir: Path | None) -> list[Run]:

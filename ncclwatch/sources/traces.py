@@ -1,16 +1,15 @@
 """Build a `Job` from ncclwatch's own traces, stored or live."""
 
-import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
 from ncclwatch.model.job import Job, PastStall, Rank
-from ncclwatch.model.options import read_options
-from ncclwatch.model.wording import counted, ranks_named
-from ncclwatch.sources.runs import Run, find_runs
+from ncclwatch.model.wording import ranks_named
+from ncclwatch.sources.runs import Run
+from ncclwatch.sources.stacks import with_waits
 from ncclwatch.trace.decoder import Decoder, past_stalls
 from ncclwatch.trace.notes import Note
 from ncclwatch.trace.snapshot import Snapshot
@@ -20,24 +19,16 @@ Named = tuple[Path, Snapshot]
 LIVE_SECONDS = 10
 
 
-def load_traces(paths: Sequence[str | os.PathLike[str]]) -> Job:
-    options, _ = read_options()
-    chosen, notices, problems = [], [], list[str]()
-    for path in paths or [options.dir]:
-        *older, newest = find_runs(Path(path), options.spool_dir)
-        chosen.append(newest)
-        if older:
-            notices.append(f"This is the newest run; {path} holds {len(older):,} older.")
-    job = build_job((named for run in chosen for named in _snapshots(run, problems)), problems)
-    if job is None:
-        empty = f"{chosen[0].path} holds no trace of a rank"
-        raise EvidenceError(problems[0] if problems else empty)
-    if problems:
-        more = f", and {counted(len(problems) - 1, 'more file')}" if len(problems) > 1 else ""
-        notices.append(f"Left out: {problems[0]}{more}.")
-    job.path = chosen[0].path if len(chosen) == 1 else None
-    job.notices = _gaps(job) + notices
-    return job
+def jobs_of_runs(runs: list[Run], problems: list[str]) -> Iterator[Job]:
+    """One of what the ranks recorded, and one of what `attach` saw of them."""
+    for attached in (False, True):
+        chosen = [run for run in runs if run.is_attached() == attached]
+        job = build_job((named for run in chosen for named in _snapshots(run, problems)), problems)
+        if job is not None:
+            job.notices = _gaps(job)
+            yield with_waits(job) if attached else job
+        elif chosen and not problems:
+            problems.append(f"{chosen[0].path} holds no trace of a rank")
 
 
 def live_snapshots(spool: Spool) -> Iterator[Named]:

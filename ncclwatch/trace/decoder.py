@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ncclwatch.model.calls import SetupCall
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Frame, Stack, library_of
-from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.groups import LARGEST_WORLD, Group, Membership, Progress
 from ncclwatch.model.job import NS, PastStall, Rank
 from ncclwatch.model.process import (
     STOPPED_STATES,
@@ -20,7 +20,7 @@ from ncclwatch.model.process import (
     Sample,
     ThreadSample,
 )
-from ncclwatch.trace.members import LARGEST_WORLD, from_runs
+from ncclwatch.trace.members import from_runs
 from ncclwatch.trace.notes import Note, decode
 from ncclwatch.trace.slots import read_slots
 from ncclwatch.trace.snapshot import Snapshot
@@ -117,6 +117,7 @@ class Decoder:
             recording_ended=snapshot.note(Note.RECORDING_END),
             damaged_records=damaged,
             stall_seconds=process["stall_seconds"],
+            source="stacks" if process.get("attached") else "trace",
         )
 
     def _members(self, runs: Any) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-LARGEST_WORLD = 1 << 20
+from ncclwatch.model.groups import LARGEST_WORLD
 
 
 def to_runs(ranks: Iterable[int]) -> list[list[int]]:

@@ -13,7 +13,7 @@ from ncclwatch.views.stacks import call_site, trail
 WIDTH, HEIGHT = 100, 24
 # Findings shown of each part, and steps in each stack; tried in turn until the report fits.
 DETAIL_LEVELS = ((4, 9), (3, 9), (2, 7), (2, 5), (1, 5), (1, 3))
-LONGEST_TEXT = 3 * WIDTH - 20
+LONGEST_TEXT, LONGEST_QUOTE = 3 * WIDTH - 20, 2 * WIDTH - 25
 
 
 def render(verdict: Verdict, closing: str | None = None) -> str:
@@ -51,7 +51,8 @@ def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[st
             yield from _finding(finding, most_steps)
         if rest := findings[most_findings:]:
             ranks = {rank for finding in rest for rank in finding.ranks}
-            more = f"{counted(len(rest), 'more place')}, on {ranks_named(ranks)}"
+            more = counted(len(rest), "more line" if rest[0].part == "quote" else "more place")
+            more += f", on {ranks_named(ranks)}" if ranks and rest[0].part != "quote" else ""
             yield from _wrapped(f"And {more}; --json lists them all.")
     if verdict.evidence or verdict.advice:
         yield ""
@@ -72,6 +73,11 @@ def _headline(verdict: Verdict) -> str:
 
 
 def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
+    if finding.part == "quote":
+        yield from _wrapped(
+            finding.text[:LONGEST_QUOTE] + "..." * (len(finding.text) > LONGEST_QUOTE)
+        )
+        return
     whole_trail = finding.part in ("culprit", "helper")
     # Calls that are compared often differ only in who called a shared helper.
     depth = 2 if finding.part in ("call", "cause") else 1

@@ -1,0 +1,118 @@
+"""Find the ranks that run on this node, and tell their jobs apart."""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ncclwatch.model.errors import EvidenceError
+
+RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
+JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+JOB_VARIABLES_WITHOUT_A_STORE = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+BACKEND_THREAD = re.compile(r"gloo|nccl", re.IGNORECASE)
+
+
+class RankProcess(NamedTuple):
+    pid: int
+    rank: int
+    world_size: int
+    is_guessed: bool  # its rank comes from the order in which the processes started
+
+
+class Found(NamedTuple):
+    process: psutil.Process
+    environment: dict[str, str]
+    has_backend: bool
+
+
+def running_jobs() -> dict[str, list[RankProcess]]:
+    """By a name that is the same on every node of a job."""
+    found = {one.process.pid: one for p in psutil.process_iter() if (one := _examine(p))}
+    ancestors = {pid: _ancestors(one.process) & found.keys() for pid, one in found.items()}
+    launchers = {
+        a for pid, above in ancestors.items() for a in above if _outranks(found[pid], found[a])
+    }
+    jobs: dict[str, list[Found]] = defaultdict(list)
+    for pid, one in found.items():
+        is_worker = bool(ancestors[pid] - launchers)
+        if pid not in launchers and not is_worker and (one.has_backend or _variable(one)):
+            jobs[_job_name(one)].append(one)
+    return {name: _numbered(processes) for name, processes in jobs.items()}
+
+
+def job_of_pids(pids: list[int]) -> tuple[str, list[RankProcess]]:
+    """One pid stands for its whole job, or for the job that it launched."""
+    try:
+        given = [psutil.Process(pid) for pid in dict.fromkeys(pids)]
+        if len(given) == 1:
+            family = {pids[0], *(child.pid for child in given[0].children(recursive=True))}
+            jobs = [j for j in running_jobs().items() if family & {rank.pid for rank in j[1]}]
+            if len(jobs) == 1:
+                return jobs[0]
+        found = [Found(process, process.environ(), True) for process in given]
+    except psutil.AccessDenied as error:
+        raise EvidenceError(f"process {error.pid} is another user's") from None
+    except (psutil.Error, ValueError, OverflowError) as error:
+        raise EvidenceError(f"there is no process {getattr(error, 'pid', min(pids))}") from None
+    return _job_name(found[0]), _numbered(found)
+
+
+def _examine(process: psutil.Process) -> Found | None:
+    with suppress(psutil.Error, OSError):
+        if process.pid != os.getpid() and os.getuid() in (0, process.uids().real):
+            folder = Path(f"/proc/{process.pid}")
+            if b"/libtorch" in (folder / "maps").read_bytes():
+                names = (path.read_text(errors="replace") for path in folder.glob("task/*/comm"))
+                return Found(process, process.environ(), any(map(BACKEND_THREAD.search, names)))
+    return None
+
+
+def _ancestors(process: psutil.Process) -> set[int]:
+    with suppress(psutil.Error):
+        return {parent.pid for parent in process.parents()}
+    return set()
+
+
+def _variable(one: Found) -> str | None:
+    return next((n for n in RANK_VARIABLES if one.environment.get(n, "").isdecimal()), None)
+
+
+def _outranks(child: Found, parent: Found) -> bool:
+    """A data loader worker inherits its rank's variables, and has no backend of its own."""
+    differs = child.environment.get("RANK") != parent.environment.get("RANK")
+    return not parent.has_backend and (child.has_backend or differs)
+
+
+def _job_name(one: Found) -> str:
+    environment = one.environment
+    names = JOB_VARIABLES if "MASTER_PORT" in environment else JOB_VARIABLES_WITHOUT_A_STORE
+    if told := [environment[name] for name in names if name in environment]:
+        return "/".join(told)
+    # Lightning's rank 0 is the parent of the rest.
+    return f"{os.uname().nodename}/{os.getpgid(one.process.pid)}"
+
+
+def _numbered(found: list[Found]) -> list[RankProcess]:
+    variables = [_variable(one) for one in found]
+    ranks = [int(one.environment[v]) if v else -1 for one, v in zip(found, variables, strict=True)]
+    if -1 in ranks or len(set(ranks)) < len(ranks):
+        # Ranks that set their variables themselves, as under `spawn`, were started in order.
+        pids = [
+            one.process.pid
+            for one in sorted(found, key=lambda f: (f.process.create_time(), f.process.pid))
+        ]
+        return [RankProcess(pid, rank, len(pids), True) for rank, pid in enumerate(pids)]
+    size = found[0].environment.get(RANK_VARIABLES[variables[0] or "RANK"], "")
+    world_size = max(int(size) if size.isdecimal() else 0, max(ranks) + 1)
+    numbered = zip(found, ranks, strict=True)
+    return sorted(RankProcess(one.process.pid, rank, world_size, False) for one, rank in numbered)

@@ -1,0 +1,1 @@
+"""From torch's Flight Recorder dumps to a `Job`."""

@@ -1,0 +1,94 @@
+"""From the paths that a user gives to one `Job`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
+from ncclwatch.model.job import Job
+from ncclwatch.model.options import read_options
+from ncclwatch.model.wording import counted, ranks_named
+from ncclwatch.sources.dumps import job as from_dumps
+from ncclwatch.sources.dumps.decoding import LARGEST_DUMP, decode, rank_of
+from ncclwatch.sources.dumps.entries import Dump, Sites, read_dump
+from ncclwatch.sources.inputs import STANDARD_INPUT, as_text, opened, sort_inputs
+from ncclwatch.sources.logs import job as from_logs
+from ncclwatch.sources.logs.facts import Attempt
+from ncclwatch.sources.logs.reader import read_log
+from ncclwatch.sources.merging import merged
+from ncclwatch.sources.traces import jobs_of_runs
+
+
+def load_job(paths: Sequence[str | os.PathLike[str]]) -> Job:
+    options, _ = read_options()
+    inputs, problems = sort_inputs(paths or [options.dir], options.spool_dir), list[str]()
+    notices = inputs.notices
+    found = [
+        *jobs_of_runs(inputs.runs, problems),
+        _of_dumps(inputs.dumps, problems),
+        _of_logs(inputs.logs, problems, notices),
+    ]
+    if not (jobs := [job for job in found if job is not None]):
+        raise EvidenceError(problems[0])
+    job = merged(jobs)
+    if problems:
+        more = f", and {counted(len(problems) - 1, 'more file')}" if len(problems) > 1 else ""
+        notices.append(f"Left out: {problems[0]}{more}.")
+    job.path = inputs.runs[0].path if len(inputs.runs) == len(jobs) == 1 else None
+    job.notices += notices
+    return job
+
+
+def _of_dumps(paths: list[Path], problems: list[str]) -> Job | None:
+    dumps: dict[int, Dump] = {}
+    files: dict[int, Path] = {}
+    sites = Sites()
+    for path in paths:
+        try:
+            with opened(path) as file:
+                dump, rank = read_dump(decode(file.read(LARGEST_DUMP + 1)), sites), rank_of(path)
+        except (DamagedTraceError, NotATraceError) as error:
+            problems.append(f"{path} {error}")
+            continue
+        except EvidenceError as error:
+            raise EvidenceError(f"{path} {error}") from None
+        # The same dump may stand both as a pickle and as JSON, which has no stacks.
+        if rank in dumps and dumps[rank].times != dump.times:
+            raise EvidenceError(f"{files[rank]} and {path} are different dumps of rank {rank}")
+        if rank not in dumps or any(entry.stack for entry in dump.entries[-1:]):
+            dumps[rank], files[rank] = dump, path
+    if not any(dump.entries or dump.statuses for dump in dumps.values()):
+        problems += [f"{path} holds no call; set TORCH_FR_BUFFER_SIZE" for path in files.values()]
+        return None
+    job = from_dumps.job_of(dumps)
+    if job.missing_ranks:
+        job.notices.append(f"There is no dump of {ranks_named(job.missing_ranks)}.")
+    return job
+
+
+def _of_logs(paths: list[Path], problems: list[str], notices: list[str]) -> Job | None:
+    whole, unusable = Attempt(), []
+    for path in paths:
+        name = "stdin" if path == STANDARD_INPUT else str(path)
+        try:
+            with opened(path) as file:
+                attempt = read_log(as_text(file), name, notices)
+        except DamagedTraceError as error:
+            problems.append(f"{name} {error}")
+            continue
+        except OSError as error:
+            problems.append(f"{name} cannot be read: {error.strerror}")
+            continue
+        if other := whole.contradiction_with(attempt):
+            raise EvidenceError(
+                f"{other.file} and {name} are from different runs; give one of them"
+            )
+        whole.absorb(attempt)
+        unusable.append(
+            f"{name} is not an ncclwatch trace or a Flight Recorder dump, and has no line that"
+            " a distributed job or its errors would print"
+        )
+    if not whole.is_recognized:
+        problems += unusable
+        return None
+    return from_logs.job_of(whole)
