@@ -99,7 +99,7 @@ class Process:
 
     @staticmethod
     def _id(known, value):
-        return known.setdefault(value, len(known) + 1)
+        return known.setdefault(value, abs(hash(value)))
 
 
 class Script(list):

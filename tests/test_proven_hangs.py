@@ -49,8 +49,8 @@ def test_a_straggler_is_never_aborted(launch):
     assert "being ended" not in job.finish().log
 
 
-@pytest.mark.parametrize("name", ["opposite-orders", "listener-threads"])
-def test_a_harmless_cycle_is_never_aborted(launch, name):
+@pytest.mark.parametrize("name", ["opposite-orders", "limited-waits", "work-at-exit"])
+def test_a_job_that_only_looks_lost_is_never_aborted(launch, name):
     assert launch(play, name, NCCLWATCH_ON_HANG="abort").finish().messages == []
 
 

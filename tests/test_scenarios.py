@@ -2,9 +2,11 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
+import ncclwatch
 from ncclwatch.demo.catalog import SCENARIOS, play
 from ncclwatch.model.wording import ranks_named
 from tests.harness import RunningJob, sidecars_under, until
@@ -52,6 +54,8 @@ SAYS = {
     "cut-link": ["all_reduce #2", "network"],
     "port-in-use": ["MASTER_PORT", "address already in use"],
     "slow-rank": ["Rank 2", "between slowness.py:19 and slowness.py:18"],
+    "slow-stage": ["Rank 1"],
+    "skipped-new-group": ["Rank 2 called new_group (ranks 0-2)", "Every rank must call new_group"],
     "long-checkpoint": ["1 stall resolved", "waiting for rank 0"],
 }
 
@@ -91,3 +95,15 @@ def test_scenario(played, name):
     else:
         assert job.exit_codes() == [0] * scenario.ranks, job.log
         assert len(job.messages) == (2 if name == "long-checkpoint" else 0), job.log
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_the_jobs_own_output_never_leads_to_an_innocent_rank(played, name, tmp_path):
+    log = played[name].result().log
+    (tmp_path / "job.log").write_text(re.sub(r"(?m)^ncclwatch: .*\n(?:(?:  .*)?\n)*", "", log))
+    with suppress(ncclwatch.EvidenceError):  # most healthy jobs print nothing
+        verdict = ncclwatch.analyze(tmp_path / "job.log")
+        assert set(verdict.culprits) <= set(SCENARIOS[name].culprits), verdict
+        assert (verdict.kind == "healthy") == (
+            played[name].result().exit_codes() == [0] * SCENARIOS[name].ranks
+        ), verdict

@@ -83,7 +83,8 @@ def _begin_timed_call(function: str, arguments: dict[str, Any]) -> Finish | None
     if session is None or recorder is None:
         return None
     timeout = None if function == DESTROY else _timeout(arguments)
-    note_id = session.setup_log.begin(function, _members(function, arguments), timeout)
+    is_local = bool(arguments.get("use_local_synchronization"))
+    note_id = session.setup_log.begin(function, _members(function, arguments), timeout, is_local)
     writer = object()
     recorder.nccl.table_writers.add(writer)
     if function == DESTROY:

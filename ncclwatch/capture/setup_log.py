@@ -21,12 +21,15 @@ class SetupLog:
         self.ids = count(1)
         self.open: dict[int, dict[str, Any]] = {}
 
-    def begin(self, function: str, members: Iterable[int], timeout: float | None) -> int:
+    def begin(
+        self, function: str, members: Iterable[int], timeout: float | None, is_local: bool
+    ) -> int:
         note_id = next(self.ids)
         self.open[note_id] = {
             "function": function,
             "members": to_runs(members),
             "timeout": timeout,
+            "is_local": is_local,
             "stack": raw_stack(frames_from(sys._getframe())),
             "issued_at": time.time(),
         }

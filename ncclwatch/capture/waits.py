@@ -59,12 +59,14 @@ class Waits:
             with suppress(RuntimeError):  # some of Gloo's calls have no future
                 self._follow(call, get_future(work))
 
-    def begin(self, work: Any) -> LiveCall | None:
+    def begin(self, work: Any, has_limit: bool) -> LiveCall | None:
         call = self.calls.get(address_of(work))
         if call is None or call.finished_ns:
             return None
         call.blocked_ns = time.time_ns()
-        if call.awaited != Awaited.AT_ONCE:
+        if has_limit and call.channel.on_host:
+            call.awaited = Awaited.FOR_A_WHILE
+        elif call.awaited != Awaited.AT_ONCE:
             overlap = self.journal.latest_index - call.index
             call.awaited = Awaited.LATER if overlap else Awaited.AT_ONCE
             call.overlap = call.overlap or (overlap if 0 < overlap <= LONGEST_OVERLAP else 0)

@@ -20,7 +20,7 @@ def intercept_waits() -> Iterator[None]:
     # names, waiting for a `Work` subclass written in Python would recurse for ever.
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = state.recorder
-        call = safely(recorder.waits.begin, self) if recorder else None
+        call = safely(recorder.waits.begin, self, bool(args or kwargs)) if recorder else None
         if recorder is None or call is None:
             return original_wait(self, *args, **kwargs)
         try:

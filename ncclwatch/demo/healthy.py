@@ -1,10 +1,13 @@
 """Jobs that look wrong and are right."""
 
+import atexit
 import random
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -110,13 +113,13 @@ def early_receives(rank: int) -> None:
     incoming.wait()
 
 
-@scenario("healthy", ranks=2, timeout=40)
+@scenario("healthy", ranks=2)
 def listener_threads(rank: int) -> None:
     """On both ranks a thread blocks in a receive, while the main thread is yet to send."""
     join()
     listener = threading.Thread(target=dist.recv, args=(torch.empty(1), 1 - rank))
     listener.start()
-    time.sleep(PAUSE_SECONDS)
+    time.sleep(timeout().seconds / 2)
     dist.send(torch.ones(1), 1 - rank)
     listener.join()
 
@@ -141,3 +144,29 @@ def noisy_steps(rank: int) -> None:
     for _ in range(60):
         time.sleep(noise.uniform(0.005, 0.05))
         average_gradients()
+
+
+@scenario("healthy", ranks=2, timeout=40)
+def limited_waits(rank: int) -> None:
+    """The ranks wait for each other's calls, give up after a while, and make the other call."""
+    join()
+    groups = [dist.new_group(timeout=timeout()) for _ in range(2)]
+    first = dist.all_reduce(torch.ones(8), group=groups[rank], async_op=True)
+    with suppress(RuntimeError):
+        first.wait(timedelta(seconds=2 * PAUSE_SECONDS))
+    dist.all_reduce(torch.ones(8), group=groups[1 - rank])
+    first.wait()
+
+
+@scenario("healthy", ranks=2, timeout=40)
+def work_at_exit(rank: int) -> None:
+    """Rank 0 saves in an exit handler after its script has ended, and rank 1 waits for it."""
+
+    def save_and_meet() -> None:
+        time.sleep(2 * PAUSE_SECONDS * (rank == 0))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    join()
+    atexit.register(save_and_meet)
+    sys.exit()

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from ncclwatch.demo.stage import average_gradients, join, scenario
+from ncclwatch.demo.stage import average_gradients, join, scenario, timeout
 
 
 @scenario("mismatch", [2])
@@ -80,3 +80,12 @@ def added_call(rank: int) -> None:
         if (rank, step) == (0, 5):
             dist.all_reduce(torch.ones(1))
         dist.all_reduce(accuracy)
+
+
+@scenario("mismatch", [2], ranks=3)
+def skipped_new_group(rank: int) -> None:
+    """Rank 2 leaves out the making of a group that it is no member of."""
+    join()
+    if rank < 2:
+        average_gradients(dist.new_group([0, 1], timeout()))
+    average_gradients(dist.new_group([0, 1, 2], timeout()))

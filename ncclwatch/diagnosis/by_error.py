@@ -58,6 +58,8 @@ def with_remedy(verdict: Verdict, job: Job, failures: list[Failure]) -> Verdict:
     )
     if known is None or (verdict.kind == "mismatch" and verdict.advice):
         return verdict
+    was_killed = verdict.kind == "crash" and of_culprits and not of_culprits[0].exception
+    verdict = replace(verdict, advice=verdict.advice[1:]) if was_killed else verdict
     is_said = known.cause.rstrip(".").lower() == verdict.summary.lower()
     return replace(
         verdict,

@@ -61,7 +61,8 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
         advice = ""
     elif first.exception:
         advice = "Fix the error at {place}."
-        advice += " The others only lost a peer." if len(culprits) < graph.job.world_size else ""
+        are_echoes = others and not any(f.exception and not f.echo for f in others)
+        advice += " The errors of the others follow from it." if are_echoes else ""
     else:
         advice = SIGNAL_ADVICE.get(exit_code, "See the output of {who}, and the logs of {host}.")
     stall = waits[0].as_stall() if waits else None
@@ -77,5 +78,5 @@ def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Fail
         if advice
         else [],
         stall=stall,
-        proven=bool(stall and stall.ongoing and waits[0].is_settled),
+        proven=any(wait.is_for_good for wait in waits),
     )

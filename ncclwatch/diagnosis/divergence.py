@@ -3,7 +3,7 @@
 Look-alike calls go on pairing up after that, each with a neighbour of its true partner.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ LARGEST_SHIFT = 64
 MOST_HISTORIES = 16
 # Of the calls after the slip, the share that the shift must explain.
 LEAST_FIT = 0.9
+LEAST_GAIN = 2
 
 
 class Slip(NamedTuple):
@@ -50,28 +51,57 @@ def find_divergence(key: LaneKey, parts: Parts, last_seq: int) -> Divergence | N
         return None
     codes: dict[object, int] = {}
     tokens = [_tokens(history[0], rows[history[0]], codes) for history in histories]
-    slips = [_slip(tokens[0], own) for own in tokens]
-    slipped = {number: slip for number, slip in enumerate(slips) if slip}
-    if len({slip.skipped for slip in slipped.values()}) != 1:
-        return None  # ranks that take turns at two branches look shifted each by another amount
-    number, slip = next(iter(slipped.items()))
+    most_common = [n for n, one in enumerate(histories[:4]) if len(one) == len(histories[0])]
+    readings = {usual: slips for usual in most_common if (slips := _slips(tokens, usual))}
+    if not readings:
+        return None
+    usual = max(readings, key=lambda n: _merit(readings[n]))
+    slipped = readings[usual]
+    number, slip = min(slipped.items(), key=lambda item: item[1].place)
     ranks = sorted(standing.rank.rank for n in slipped for standing in histories[n])
     others = sorted({standing.rank.rank for standing in parts} - set(ranks))
-    maker = histories[0 if slip.skipped > 0 else number][0]
+    maker = histories[usual if slip.skipped > 0 else number][0]
     skipped = slip.skipped
-    if len(ranks) > len(others):  # the history that we measured against was itself the odd one
+    at_once = Counter[int]()
+    for n, one in slipped.items():
+        at_once[one.place] += len(histories[n])
+    if len(at_once) > 1:  # each of them slipped while the rest were still in step
+        is_minority = 2 * max(at_once.values()) < len(key.members) == len(parts)
+    else:
+        is_minority = 2 * max(len(ranks), len(others)) > len(key.members)
+    if len(at_once) == 1 and len(ranks) > len(
+        others
+    ):  # the history that we measured against was itself the odd one
         ranks, others, skipped = others, ranks, -skipped
     count = "" if abs(skipped) == 1 else f" {counted(abs(skipped), 'call')} from"
     did = "skipped" if skipped > 0 else "added"
-    lead = f"First divergence: unlike {ranks_named(others)}, {ranks_named(ranks)} {did}{count}"
+    # With little after it, skipping the rest of a step looks the same as adding to it.
+    if skipped < 0 and slip.gain <= LEAST_GAIN and tokens[number][slip.place] in tokens[usual]:
+        did, count = "went its own way with", ""
+    first = ranks if len(at_once) == 1 else [standing.rank.rank for standing in histories[number]]
+    lead = f"First divergence: unlike {ranks_named(others)}, {ranks_named(first)} {did}{count}"
+    if not is_minority:
+        makers = others if skipped > 0 else ranks
+        lead = f"First divergence: only {ranks_named(makers)} made{count}"
     return Divergence(
         ranks=ranks,
         others=others,
-        is_minority=2 * len(others) > len(key.members),
+        is_minority=is_minority,
         is_complete=len(parts) == len(key.members),
-        convincing=slip.gain > 2,
+        convincing=slip.gain > LEAST_GAIN,
         finding=call_finding("cause", lead, ranks, maker, int(rows[maker][slip.place])),
     )
+
+
+def _slips(tokens: list[Codes], usual: int) -> dict[int, Slip]:
+    slips = {n: slip for n, own in enumerate(tokens) if (slip := _slip(tokens[usual], own))}
+    # Ranks that take turns at two branches look shifted each by another amount.
+    return slips if len({slip.skipped for slip in slips.values()}) == 1 else {}
+
+
+def _merit(slips: dict[int, Slip]) -> tuple[int, int]:
+    """The smallest shift that explains the most."""
+    return -abs(next(iter(slips.values())).skipped), max(slip.gain for slip in slips.values())
 
 
 def _unbroken_from(standing: Standing, rows: Rows) -> int:

@@ -14,6 +14,7 @@ from ncclwatch.diagnosis.exited import find_exited
 from ncclwatch.diagnosis.failures import failures_in, first_of_each_rank, was_aborted_by_backend
 from ncclwatch.diagnosis.first_failure import crashes_in
 from ncclwatch.diagnosis.graph import WaitGraph
+from ncclwatch.diagnosis.group_setup import find_unequal_groups
 from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, find_transport
 from ncclwatch.diagnosis.healthy import describe_healthy
 from ncclwatch.diagnosis.merging import followed_by, together
@@ -25,6 +26,7 @@ from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.startup import find_startup
 from ncclwatch.diagnosis.straggler import find_straggler, find_straggler_of_killed_job
 from ncclwatch.diagnosis.unknown import describe_unknown
+from ncclwatch.model.calls import SetupCall
 from ncclwatch.model.job import Job
 from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Verdict
@@ -93,6 +95,16 @@ class Case:
             or describe_unknown(self.stalled, self.failures)
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
+        in_setup = any(isinstance(wait.source, SetupCall) for wait in self.stalled.chain)
+        if verdict.kind in ("transport", "unknown") or (verdict.kind == "deadlock" and in_setup):
+            groups = (
+                find_unequal_groups(self.job)
+                if verdict.stall or (self.failures and self.failures[0].echo)
+                else None
+            )
+            verdict = (
+                replace(groups, stall=verdict.stall, proven=verdict.proven) if groups else verdict
+            )
         verdict = with_quotes(with_remedy(verdict, self.job, self.failures), self.job)
         if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
             verdict = replace(verdict, stall=None)  # nothing says when it began
@@ -101,11 +113,12 @@ class Case:
     def _mismatch(self) -> Verdict | None:
         if (found := self.disagreement) is None:
             return None
-        if crash := self._unwinding(found.rows.items()):
-            return crash
         mismatch = describe_mismatch(self.fallen, found, self.failures)
-        later = None if mismatch.stall else self._hang() or self._crash(only_if_unprovoked=True)
-        return followed_by(mismatch, later)
+        if crash := self._unwinding(found.rows.items(), mismatch):
+            return crash
+        if mismatch.stall:
+            return self._with_stragglers(mismatch, found.key.members)
+        return followed_by(mismatch, self._hang() or self._crash(only_if_unprovoked=True))
 
     def _crash(self, only_if_unprovoked: bool) -> Verdict | None:
         """Watchdogs and launchers end ranks because of a hang, and so can a waiter's own timer."""
@@ -119,7 +132,7 @@ class Case:
             return None
         if waited and self.stalled.stall:
             return None
-        return describe_crash(self.fallen, self.crashes, self.failures)
+        return self._with_stragglers(describe_crash(self.fallen, self.crashes, self.failures), ())
 
     def _hang(self) -> Verdict | None:
         exited = find_exited(self.fallen, self.failures)
@@ -128,21 +141,34 @@ class Case:
         straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
         found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
         if not found:
-            unowned = find_unowned_error(self.job, self.failures)
+            unowned = None if self.crashes else find_unowned_error(self.job, self.failures)
             return unowned or find_transport(self.stalled, self.failures)
         hang = together(found)
         graph = self.fallen if exited else self.blocked
         in_cycle = (w for w in graph.chain if deadlock and w.rank in deadlock.culprits)
         calls = ((w.waiter, w.source) for w in in_cycle if isinstance(w.source, int))
-        if crash := self._unwinding(calls):
+        if crash := self._unwinding(calls, hang):
             return crash
         return traced_to_divergence(graph, hang)
 
-    def _unwinding(self, calls: Iterable[tuple[Standing, int]]) -> Verdict | None:
+    def _unwinding(self, calls: Iterable[tuple[Standing, int]], hang: Verdict) -> Verdict | None:
         """A call from a `finally` block is out of place because of the exception before it."""
         raised = [failure for call in calls if (failure := unwinding_into(*call))]
         if not raised:
             return None
-        stall = self.blocked.stall
         crash = describe_crash(self.fallen, raised, self.failures)
-        return replace(crash, stall=stall, proven=bool(stall and stall.ongoing))
+        return replace(crash, stall=hang.stall, proven=hang.proven)
+
+    def _with_stragglers(self, verdict: Verdict, involved: Iterable[int]) -> Verdict:
+        """Add ranks that hold others up in calls which that fault does not touch."""
+        graph = WaitGraph(self.fallen.scene)
+        touched = {
+            *involved,
+            *verdict.culprits,
+            *(failure.rank for failure in self.failures if failure.echo),
+        }
+        others = (
+            rank for rank, wait in graph.sinks.items() if not touched.isdisjoint(wait.holders)
+        )
+        straggler = find_straggler(graph, but={*touched, *others})
+        return together([verdict, straggler]) if straggler else verdict

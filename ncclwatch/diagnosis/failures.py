@@ -129,7 +129,9 @@ def failure_findings(failures: list[Failure]) -> list[Finding]:
     """Each rank's first failure. Echoes come last: a peer's going explains them."""
     alike: dict[str, list[Failure]] = defaultdict(list)
     for failure in sorted(first_of_each_rank(failures).values(), key=lambda failure: failure.echo):
-        alike["echo" if failure.echo else failure.text].append(failure)
+        alike[
+            f"{failure.call} {bool(failure.timed_out_after)}" if failure.echo else failure.text
+        ].append(failure)
     findings = []
     for group in alike.values():
         ranks = sorted(failure.rank for failure in group)

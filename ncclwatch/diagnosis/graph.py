@@ -84,7 +84,7 @@ class WaitGraph:
         hard = {rank: [w for w in self.waits_of[rank] if not w.soft] for rank in ranks}
         lasting = [w for waits in hard.values() for w in waits if w.seconds >= self.settled]
         needed = _longest_wait_for_each([wait for wait in lasting if not wait.is_listening])
-        for rank, wait in needed.items():
+        for rank, wait in (_longest_wait_for_each(lasting) | needed).items():
             if hard[rank] and is_free(hard[rank], wait):
                 hard[rank] = []
         for knot in map(_ranks, dead_ends(list[Node](ranks), _successors(hard))):

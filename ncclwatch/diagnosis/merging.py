@@ -20,5 +20,6 @@ def followed_by(cause: Verdict, later: Verdict | None) -> Verdict:
     """The earlier fault takes the blame, and the later one is shown as its outcome."""
     if later is None:
         return cause
-    outcome = [Finding("note", f"In the end, {later.summary}"), *later.evidence]
+    news = [finding for finding in later.evidence if finding not in cause.evidence]
+    outcome = [Finding("note", f"In the end, {later.summary}"), *news]
     return replace(cause, evidence=cause.evidence + outcome, stall=later.stall, proven=later.proven)

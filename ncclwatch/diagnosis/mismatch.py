@@ -33,11 +33,18 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     ]
     evidence += [Finding("cause", detail) for detail in found.details]
     advice = ADVICE[found.about.partition(" and ")[0]]
+    divergence = None
     if key.is_collective and not found.details:
         divergence = find_divergence(key, lanes_of(graph.scene)[key], found.seq)
         if divergence and set(divergence.ranks) in [set(culprits), *map(set, found.sides)]:
             evidence.append(divergence.finding)
             advice = ADVICE["op"]
+        elif len({standing.rank.call(row).stack for standing, row in found.rows.items()}) > 1:
+            advice = (
+                advice
+                if advice == ADVICE["op"]
+                else f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
+            )
 
     states = [standing.records["state"][row] for standing, row in found.rows.items()]
     if all(state == State.FINISHED for state in states):
@@ -52,7 +59,7 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     who = f"{ranks_named(culprits)} {agree(culprits, 'differs', 'differ')}"
     all_in = not any(wait.holders or wait.unseen for wait in stuck)
     cannot_finish = found.about == "op" or (all_in and found.about != "reduce op")
-    return Verdict(
+    verdict = Verdict(
         kind="mismatch",
         culprits=culprits,
         confidence="high",
@@ -60,8 +67,17 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
         evidence=evidence,
         advice=[advice.format(who=ranks_named(culprits) if culprits else "some ranks")],
         stall=stuck[0].as_stall() if stuck else None,
-        proven=cannot_finish and any(w.is_settled and w.as_stall().ongoing for w in stuck),
+        proven=cannot_finish and bool(stuck) and all(wait.is_for_good for wait in stuck),
     )
+    # Several ranks that slipped, one after another, can leave the one that did not outvoted.
+    if (
+        divergence
+        and divergence.convincing
+        and divergence.is_minority
+        and divergence.ranks != culprits
+    ):
+        return followed_by(_describe_divergence(divergence), verdict)
+    return verdict
 
 
 def traced_to_divergence(graph: WaitGraph, hang: Verdict) -> Verdict:
@@ -69,20 +85,23 @@ def traced_to_divergence(graph: WaitGraph, hang: Verdict) -> Verdict:
     found = _divergence_behind(graph)
     if found is None:
         return hang
-    who = ranks_named(found.ranks)
-    advice = ADVICE["op"].format(who=who if found.is_minority else "some ranks")
+    cause = _describe_divergence(found)
     if found.ranks == hang.culprits if found.is_minority else found.is_complete:
         evidence = [*hang.evidence, found.finding]
-        return replace(hang, evidence=evidence, advice=[advice, *hang.advice])
-    cause = Verdict(
+        return replace(hang, evidence=evidence, advice=cause.advice + hang.advice)
+    return followed_by(cause, hang)
+
+
+def _describe_divergence(found: Divergence) -> Verdict:
+    who = ranks_named(found.ranks)
+    return Verdict(
         kind="mismatch",
         culprits=found.ranks if found.is_minority else [],
         confidence="medium",
         summary=f"{who} got out of step with {ranks_named(found.others)}",
         evidence=[found.finding],
-        advice=[advice],
+        advice=[ADVICE["op"].format(who=who if found.is_minority else "some ranks")],
     )
-    return followed_by(cause, hang)
 
 
 def _divergence_behind(graph: WaitGraph) -> Divergence | None:

@@ -20,7 +20,7 @@ def with_quotes(verdict: Verdict, job: Job) -> Verdict:
     distinct: dict[str, Finding] = {}
     for quote, ranks in quotes or [(quote, []) for quote in job.quotes]:
         # Ranks that say the same thing differ in their rank, their times and their addresses.
-        gist = re.sub(r"Rank \d+|ran for \d+|\[[\d.]+\]:\d+|\[\d+\]|=\d+$", "", quote.text)
+        gist = re.sub(r"(?<![=\d])\d+|=\d+$", "", quote.text)
         distinct.setdefault(gist, Finding("quote", f"{quote}: {quote.text}", ranks))
     notes = []
     blamed = job.launcher_blames

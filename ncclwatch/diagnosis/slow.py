@@ -16,6 +16,7 @@ from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.standing import Rows, Standing
 from ncclwatch.model.frames import framework_frame, own_frames, telling_frame
 from ncclwatch.model.job import NS
+from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
 
@@ -23,6 +24,7 @@ LEAST_SHARE = 0.2
 LEAST_SECONDS = 0.25
 # In standard errors. A balanced job's noise, or a few long checkpoints, stay below it.
 LEAST_CONSISTENCY = 4.0
+FEWEST_SPIKES = 7
 # A device's progress is read five times a second, so hosts' clocks are aligned no better.
 LEAST_LATENESS = 0.25
 
@@ -43,10 +45,10 @@ def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
     worst: dict[int, Delay] = {}
     notes: list[Finding] = []
     for key, parts in lanes_of(scene).items():
-        if key.is_collective and not all(lane.on_host for lane in parts.values()):
-            notes = notes or list(_late_hosts(parts))
-        elif key.is_collective:
-            for delay in (delay for pace in paces(parts) for delay in _delays(pace)):
+        if not all(lane.on_host for lane in parts.values()):
+            notes = notes or list(_late_hosts(parts) if key.is_collective else ())
+        elif key.is_collective or all(_on_main_thread(s, lane.rows) for s, lane in parts.items()):
+            for delay in (d for pace in paces(parts) for d in _delays(pace, key.is_collective)):
                 known = worst.setdefault(delay.standing.rank.rank, delay)
                 if (delay.is_slow, delay.seconds) > (known.is_slow, known.seconds):
                     worst[delay.standing.rank.rank] = delay
@@ -61,6 +63,7 @@ def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
         alike[costliest_stretch((delay.standing, delay.rows), delay.typical)].append(delay)
     findings = [_finding(same, stretch) for stretch, same in alike.items()]
     before, after = _ends(next(iter(alike)))
+    stretch = f"{before} and {after}" if before != after else f"one call at {before} and the next"
     return Verdict(
         kind="slow",
         culprits=culprits,
@@ -69,14 +72,19 @@ def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
         f" {slow[0].share:.0%} of the time",
         evidence=findings + healthy.evidence,
         advice=[
-            f"Profile {ranks_named(findings[0].ranks)} between {before} and {after}. If its work is"
+            f"Profile {ranks_named(findings[0].ranks)} between {stretch}. If its work is"
             " the same as the others', look at its data, its CPUs and its host."
         ],
         delays=delays,
     )
 
 
-def _delays(pace: Pace) -> Iterator[Delay]:
+def _on_main_thread(standing: Standing, rows: Rows) -> bool:
+    """A listener waits for as long as the job runs."""
+    return all(standing.thread_of(row) == MAIN_THREAD for row in rows[-1:])
+
+
+def _delays(pace: Pace, is_collective: bool) -> Iterator[Delay]:
     count, stretches = pace.worked.shape
     typical = np.argsort(pace.worked.sum(axis=1))[(count - 1) // 2]
     excess, took = pace.worked - pace.worked[typical], pace.took[typical].sum()
@@ -84,7 +92,13 @@ def _delays(pace: Pace) -> Iterator[Delay]:
     noise = excess.std(axis=1, ddof=1) * math.sqrt(stretches)
     # Among many members, some stand out by chance.
     consistent = seconds >= noise * max(LEAST_CONSISTENCY, 1.5 + math.sqrt(2 * math.log(count)))
+    # Or it is late only now and then, and the typical member never by so much.
+    spike = excess.max(axis=1, keepdims=True) / 4
+    own, theirs = (excess > spike).sum(axis=1), (excess < -spike).sum(axis=1)
+    consistent |= (own >= FEWEST_SPIKES + math.log(count)) & (theirs == 0)
     is_slow = consistent & (seconds >= max(LEAST_SHARE * took, LEAST_SECONDS))
+    if not is_collective:  # of a pipeline's stages, only one that never waits sets the pace
+        is_slow &= pace.worked.sum(axis=1) >= (1 - LEAST_SHARE) * pace.took.sum(axis=1)
     yardstick = pace.members[typical], pace.rows[typical]
     for n, standing in enumerate(pace.members):
         share = min(float(seconds[n] / took), 1.0) if took else 0.0

@@ -99,7 +99,10 @@ class Standing:
         """The thread that makes the lane's calls: the last that did, or its peers' namesake."""
         rows = self.lanes[key].rows if key in self.lanes else ()
         known = running or self.thread_names
-        candidates = (*map(self.thread_of, rows[-1:]), like)
+        candidates = (
+            *map(self.thread_of, rows[-1:]),
+            *([like] if not key or key.is_collective else []),
+        )
         return next((name for name in candidates if name in known), MAIN_THREAD)
 
     @cached_property

@@ -19,7 +19,7 @@ from ncclwatch.model.wording import agree, counted, duration, ranks_named, sente
 SHORTEST_HANG_SECONDS = 2.0
 UNUSUAL_WAIT_FACTOR = 3
 # An error in a task may have been read and handled, so only a recent one is suspect.
-RECENT_SECONDS = 60.0
+RECENT_CALLS = 3
 SWALLOWED = {
     Origin.THREAD: "its thread {thread} died of",
     Origin.CALLBACK: "a future's callback on its thread {thread} raised",
@@ -102,7 +102,7 @@ def _confidence(graph: WaitGraph) -> Confidence:
 def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Iterator[Finding]:
     ranks = list(sightings)
     standing, seen = graph.standings[ranks[0]], sightings[ranks[0]]
-    rank, over = standing.rank, not standing.rank.is_live
+    rank, over = standing.rank, not graph.sinks[ranks[0]].as_stall().ongoing
     hosts = {graph.standings[number].rank.host for number in ranks}
     place = rank.host if len(hosts) == 1 else counted(len(hosts), "host")
     text = sentence(ranks_named(ranks)) + agree(ranks, rank.whereabouts, place and f" ({place})")
@@ -131,7 +131,8 @@ def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Itera
 
 
 def _swallowed_error(standing: Standing) -> Iterator[Finding]:
-    recent = standing.active_at + standing.offset - RECENT_SECONDS
+    issued_ns = standing.records["issued_ns"][standing.issued]
+    recent = issued_ns[-RECENT_CALLS] / NS if len(issued_ns) >= RECENT_CALLS else 0.0
     suspects = [
         raised
         for raised in standing.rank.raised

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ncclwatch.diagnosis.standing import LaneKey, Standing
 from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.ops import Awaited
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Stall
@@ -65,6 +66,12 @@ class Wait:
     @property
     def is_settled(self) -> bool:
         return self.seconds >= PROOF_SECONDS
+
+    @property
+    def is_for_good(self) -> bool:
+        """Whether it lasts, with no time limit of the caller's own to end it."""
+        how = self.waiter.records["awaited"][self.source] if isinstance(self.source, int) else None
+        return self.is_settled and self.as_stall().ongoing and how != Awaited.FOR_A_WHILE
 
     def is_overdue(self, patience: float) -> bool:
         return self.seconds >= min(self.threshold, patience)

@@ -88,7 +88,7 @@ def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
     if isinstance(call, SetupCall):
         members = f" ({ranks_named(call.members)})" if call.members else ""
         return call.function + members
-    if not call.seq:
+    if not call.seq and call.tag is None:
         return "a call" if call.op == OPS[0].name else call.op
     details = [call.group.label if call.group else "an unknown group"]
     if call.op in ("send", "recv"):
@@ -96,13 +96,14 @@ def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
         details.append(f"{'to' if call.op == 'send' else 'from'} {peer}")
     elif call.peer is not None:
         details.append(f"root {call.peer}")
+    numel = call.numel_out if call.op == "scatter" else call.numel_in or call.numel_out
     if call.tag:
         details.append(f"tag {call.tag}")
-    if (numel := call.numel_in or call.numel_out) or call.dtype:
+    if numel or call.dtype:
         details.append(f"{numel:,} x {call.dtype}" if call.dtype else counted(numel, "element"))
     if in_full and call.reduce_op:
         details.append(call.reduce_op)
-    return f"{call.op} #{call.seq} ({', '.join(details)})"
+    return f"{call.op}{f' #{call.seq}' if call.seq else ''} ({', '.join(details)})"
 
 
 def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str:
@@ -111,8 +112,8 @@ def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str
     if isinstance(call, SetupCall):
         inside = standing.open_setup is not None
         return f"{has_not} {'finished' if inside else 'called'} {call.function}"
-    if not call.seq:
-        return f"{has_not} joined {agree(ranks, 'them', 'the others')}"
+    if not call.seq and call.tag is None:
+        return f"{has_not} joined the others"
     where = f" of {call.group.label}" if call.group and call.group.label != WORLD_LABEL else ""
     if lane is not None and wait.seq in lane.open_seqs:
         return f"entered #{call.seq}{where} and {has_not} finished it"

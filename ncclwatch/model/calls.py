@@ -6,7 +6,7 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group
 from ncclwatch.model.ops import State
 
-INIT, DESTROY = "init_process_group", "destroy_process_group"
+INIT, NEW_GROUP, DESTROY = "init_process_group", "new_group", "destroy_process_group"
 
 
 @dataclass(frozen=True)
@@ -42,3 +42,4 @@ class SetupCall:
     issued_at: float
     finished_at: float | None = None
     error: str | None = None
+    is_local: bool = False  # only the members need to make it

@@ -106,7 +106,8 @@ class Rank:
             rank=self.rank,
             op=op.name,
             group=membership.group if membership else None,
-            seq=record["seq"],
+            # Only traces count sends and receives for each peer.
+            seq=record["seq"] if op.role is Role.COLLECTIVE or self.source == "trace" else 0,
             numel_in=record["numel_in"],
             numel_out=record["numel_out"],
             dtype=DTYPES[record["dtype"]],

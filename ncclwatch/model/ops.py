@@ -93,3 +93,4 @@ class Awaited(IntEnum):
     AT_ONCE = 1  # before it issued anything else
     LATER = 2  # after further calls, or out of our sight
     WITH_NEXT = 3  # only together with a later call, as for all but the last of DDP's buckets
+    FOR_A_WHILE = 4  # with a time limit of the caller's own, after which it may go on

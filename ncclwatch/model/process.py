@@ -116,7 +116,9 @@ class Ending:
 
     def describe(self) -> str:
         if self.exception is not None and not self.clean:
-            return f"raised {self.exception.splitlines()[0]}"
+            line = self.exception.splitlines()[0]
+            # A log also has the last words of C++, which begin with no type's name.
+            return f"{'failed with' if ' ' in line.partition(':')[0] else 'raised'} {line}"
         if self.exit_code is None:
             return "finished its script" if self.clean else "died in mid-script"
         if self.exit_code >= 0:

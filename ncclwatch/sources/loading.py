@@ -72,7 +72,7 @@ def _of_logs(paths: list[Path], problems: list[str], notices: list[str]) -> Job 
         name = "stdin" if path == STANDARD_INPUT else str(path)
         try:
             with opened(path) as file:
-                attempt = read_log(as_text(file), name, notices)
+                attempt = read_log(as_text(file), name, len(paths) == 1, notices)
         except DamagedTraceError as error:
             problems.append(f"{name} {error}")
             continue

@@ -44,7 +44,8 @@ class Sketch:
         self.rows.append(tuple((BLANK | known | {"stack": site} | fields).values()))
 
     def site(self, stack: Stack) -> int:
-        return self.stacks.setdefault(stack, len(self.stacks) + 1)
+        """The same on every rank, as in a trace."""
+        return self.stacks.setdefault(stack, abs(hash(stack)))
 
     def add_wait(
         self, op: Op, group: Group, since: float, failure: tuple[float, str] | None, **fields: Any
@@ -66,6 +67,13 @@ class Sketch:
         }
 
     def rank(self, number: int, source: Source, observed_at: float, **fields: Any) -> Rank:
-        times = dict.fromkeys(("observed_at", "heartbeat_at", "device_read_at"), observed_at)
-        unknown = {"host": "", "pid": 0, "started_at": 0.0, "threads": {0: "MainThread"}}
+        times: dict[str, Any] = dict.fromkeys(
+            ("observed_at", "heartbeat_at", "device_read_at"), observed_at
+        )
+        unknown: dict[str, Any] = {
+            "host": "",
+            "pid": 0,
+            "started_at": 0.0,
+            "threads": {0: "MainThread"},
+        }
         return Rank(rank=number, source=source, **unknown | times | self.evidence() | fields)

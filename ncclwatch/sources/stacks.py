@@ -56,7 +56,7 @@ def with_waits(job: Job) -> Job:
     for number, rank in job.ranks.items():
         sketch = Sketch()
         sketch.join(Membership(group, None, Progress.HOST, is_numbered=False))
-        if stack := waiters.get(number):
+        if stack := waiters.get(number, ()):
             op = call_in(stack) or OPS[0]
             sketch.add_wait(
                 op if op.role is Role.COLLECTIVE else OPS[0], group, since, None, stack=stack

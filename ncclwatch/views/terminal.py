@@ -84,7 +84,9 @@ def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
     steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack, depth)
     labels = ", ".join(f"{name}={value}" for name, value in finding.labels.items())
     ending = ":" if steps and whole_trail else "" if steps else "."
-    yield from _wrapped(finding.text, suffix=(f" [{labels[:WIDTH]}]" if labels else "") + ending)
+    yield from _wrapped(
+        finding.text.rstrip("."), suffix=(f" [{labels[:WIDTH]}]" if labels else "") + ending
+    )
     line = "" if whole_trail else "at "
     for number, step in enumerate(printable(step)[: WIDTH - 10] for step in steps):
         if number and len(line) + len(step) > WIDTH - 7:

@@ -76,7 +76,7 @@ def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
 
 
 def _entry(raw: dict[str, Any], place: int, dump: Dump, stacks: Sites) -> Entry:
-    backend, name, peer = _parse_name(raw["profiling_name"] if "profiling_name" in raw else "")
+    backend, name, peer = _parse_name(raw.get("profiling_name", ""))
     group, description = raw.get("process_group") or (raw.get("pg_id", 0), "")
     group = str(group) if isinstance(group, int) else _text(group)
     if group not in dump.timeouts:

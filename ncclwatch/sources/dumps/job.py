@@ -79,10 +79,7 @@ class Lineup:
                     "seq": counts[entry.group, entry.op.role, peer],
                     "awaited": Awaited.LATER,
                 }
-            elif not entry.op.name.startswith("barrier"):
-                fields |= {"numel_in": entry.numel_in, "numel_out": entry.numel_out}
-            else:
-                fields["dtype"] = 0
+            fields |= {"numel_in": entry.numel_in, "numel_out": entry.numel_out}
             if id(entry.stack) not in sites:
                 sites[id(entry.stack)] = sketch.site(entry.stack)
             at = max(entry.created_ns, 1)

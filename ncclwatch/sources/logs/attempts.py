@@ -4,7 +4,8 @@ import re
 
 from ncclwatch.model.process import Quote
 from ncclwatch.sources.logs.facts import MOST_OF_A_SPEAKER, Attempt, Error, Exit, Work
-from ncclwatch.sources.logs.lines import Line, Speaker
+from ncclwatch.sources.logs.lines import Line
+from ncclwatch.sources.logs.prefixes import Speaker
 
 HEADER = re.compile(r"^\s*\[?[EWF]\d{0,4} [\d:. ]{0,40}[\w./-]{1,200}:\d+\] ")
 LONGEST_QUOTE = 300
@@ -21,9 +22,10 @@ class Journal:
         self.table_rank: int | None = None
         self.table_host = ""
 
-    def quote(self, line: Line, start: int = 0) -> Quote:
-        text = line.text[start if start > LONGEST_QUOTE // 3 else 0 :][:LONGEST_QUOTE]
-        return Quote(self.name, line.number, HEADER.sub("", text).strip())
+    def quote(self, line: Line, start: int = 0, exactly: bool = False) -> Quote:
+        start = start if start > LONGEST_QUOTE // 3 or exactly else 0
+        number = line.number + sum(seam <= start for seam in line.seams)
+        return Quote(self.name, number, HEADER.sub("", line.text[start:][:LONGEST_QUOTE]).strip())
 
     def started(self, by_launcher: bool = False) -> None:
         if self.now.is_fatal or (by_launcher and self.now.failed_at):

@@ -7,9 +7,17 @@ from re import Match
 from ncclwatch.model.frames import frame_at
 from ncclwatch.model.known_errors import recognize
 from ncclwatch.sources.logs.attempts import Journal
-from ncclwatch.sources.logs.facts import MOST_OF_A_SPEAKER, Counters, Error, GroupName, Work
+from ncclwatch.sources.logs.facts import (
+    MOST_OF_A_SPEAKER,
+    STUCK_WATCHDOG,
+    Counters,
+    Error,
+    GroupName,
+    Work,
+)
 from ncclwatch.sources.logs.formats import message, rank_list
-from ncclwatch.sources.logs.lines import Line, Speaker
+from ncclwatch.sources.logs.lines import Line
+from ncclwatch.sources.logs.prefixes import Speaker
 
 GROUP = (
     r"\[(?:PG (?:ID # PG )?(?:GUID )?(?P<name>[0-9a-f]{1,40}) (?:\((?P<desc>[^)]{0,80})\))? )?"
@@ -84,7 +92,7 @@ def fingerprints(journal: Journal, line: Line, match: Match[str]) -> None:
     # The numbers are the group's own, and are global only where the speaker's shows so.
     if prints and line.speaker.rank in (None, int(prints[0][1])):
         for rank, seq, op, shape, dtype in (found.groups() for found in prints):
-            numel = min(math.prod(rank_list(shape or "0")), UNSET)
+            numel = min(math.prod(map(int, re.findall(r"\d+", shape or "0"))), UNSET)
             group = GroupName("checked", "its group")
             work = Work(journal.quote(line), int(rank), group, int(seq or 0) or 1, op, numel, numel)
             work.dtype = dtype
@@ -95,7 +103,7 @@ def fingerprints(journal: Journal, line: Line, match: Match[str]) -> None:
     r"\[Rank 0\]: Ranks? (?P<ranks>[\d,\s]{1,9000}?)failed to pass monitoredBarrier in (?P<ms>#)"
 )
 def monitored_barrier(journal: Journal, line: Line, match: Match[str]) -> None:
-    _names_absent(journal, line, 0, rank_list(match["ranks"]), _count(match["ms"]))
+    _names_absent(journal, line, match, 0, rank_list(match["ranks"]), _count(match["ms"]))
 
 
 @message(
@@ -103,12 +111,14 @@ def monitored_barrier(journal: Journal, line: Line, match: Match[str]) -> None:
     r".{0,80}?by key '(?P<key>#)'.{0,80}?(?:[Tt]imeout|timed out)(?: after (?P<ms>#))?"
 )
 def unique_id(journal: Journal, line: Line, match: Match[str]) -> None:
-    _names_absent(journal, line, int(match["rank"]), [0], _count(match["ms"]))
+    _names_absent(journal, line, match, int(match["rank"]), [0], _count(match["ms"]))
 
 
-def _names_absent(journal: Journal, line: Line, waiter: int, absent: list[int], ms: int) -> None:
+def _names_absent(
+    journal: Journal, line: Line, match: Match[str], waiter: int, absent: list[int], ms: int
+) -> None:
     """Both ranks count within their group, which is the world unless a prefix says otherwise."""
-    quote = journal.quote(line)
+    quote = journal.quote(line, match.start(), exactly=True)
     speaker = Speaker(waiter) if line.speaker.rank is None else line.speaker
     journal.add_error(
         speaker, Error(quote, f"ProcessGroup timeout: {quote.text}", seconds=ms / 1000)
@@ -141,7 +151,8 @@ def reached_barrier(journal: Journal, line: Line, match: Match[str]) -> None:
 )
 def aborted(journal: Journal, line: Line, match: Match[str]) -> None:
     if match["stuck"]:
-        journal.add_error(line.speaker, Error(journal.quote(line), "NCCL's watchdog timed out"))
+        journal.add_error(line.speaker, Error(journal.quote(line), STUCK_WATCHDOG))
+        journal.now.is_fatal = True
     elif (
         not re.search(r"WorkNCCL|what\(\)|terminated\s*with", match["text"])
         and match["text"].strip()

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.process import Origin, Quote
-from ncclwatch.sources.logs.lines import Speaker
+from ncclwatch.sources.logs.prefixes import Speaker
 
 MOST_OF_A_SPEAKER, MOST_SPEAKERS = 64, 1 << 18
+STUCK_WATCHDOG = "a timeout of NCCL's own watchdog, which was stuck"
 
 
 class GroupName(NamedTuple):
@@ -82,6 +83,7 @@ class Said:
 @dataclass
 class Attempt:
     said: dict[Speaker, Said] = field(default_factory=dict)
+    by_rank: dict[int, Said] = field(default_factory=dict)  # of the absorbed ranks that timed out
     world_size: int = 0  # at least
     named_absent: dict[int, Quote] = field(default_factory=dict)
     killed_pids: set[tuple[object, int]] = field(default_factory=set)  # by torchrun, or before it
@@ -107,21 +109,23 @@ class Attempt:
 
     def contradiction_with(self, other: "Attempt") -> Quote | None:
         """A rank's first timeout here, if the other gives it another one."""
-        for speaker in self.said.keys() & other.said.keys():
-            ours, theirs = self.said[speaker].works[:1], other.said[speaker].works[:1]
+        for speaker, said in other.said.items():
+            ours = self.by_rank.get(speaker.rank) if speaker.rank is not None else None
             if (
-                speaker.rank is not None
-                and ours
-                and theirs
-                and ours[0].seconds != theirs[0].seconds
+                ours
+                and ours.works
+                and said.works
+                and ours.works[0].seconds != said.works[0].seconds
             ):
-                return ours[0].quote
+                return ours.works[0].quote
         return None
 
     def absorb(self, other: "Attempt") -> None:
         """Take in the same attempt's output on another node, or in another file."""
         for speaker, said in other.said.items():
             self.of(speaker).absorb(said)
+            if speaker.rank is not None and said.works:
+                self.by_rank.setdefault(speaker.rank, said)
         self.world_size = max(self.world_size, other.world_size)
         self.last_line = other.last_line
         self.warnings = (self.warnings + other.warnings)[:MOST_OF_A_SPEAKER]

@@ -32,9 +32,10 @@ class Layout:
         self.survived = self._drop_survived_errors()
         self.waits = LoggedWaits(attempt, self.ranks, self.rest, FAILED_AT)
         self.long_before = FAILED_AT - self.waits.longest - 2
-        timeouts = (one for said in self.ranks.values() for one in (*said.works, *said.errors))
+        timeouts = [w.quote for said in self.ranks.values() for w in said.works if w.seconds]
+        timeouts += [e.quote for said in self.ranks.values() for e in said.errors if e.seconds]
         self.first_timeout: dict[str, int] = {}
-        for quote in sorted(one.quote for one in timeouts if one.seconds):
+        for quote in sorted(timeouts):
             self.first_timeout.setdefault(quote.file, quote.line)
         self._adopt_lone_error()
 

@@ -8,7 +8,8 @@ from ncclwatch.model.process import Origin
 from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.facts import MOST_SPEAKERS, Error, Exit
 from ncclwatch.sources.logs.formats import message
-from ncclwatch.sources.logs.lines import Line, Speaker
+from ncclwatch.sources.logs.lines import Line
+from ncclwatch.sources.logs.prefixes import Speaker
 
 SIGNALS = {name: -int(number) for name, number in signal.Signals.__members__.items()}
 SIGNALS |= {"Killed": -9, "Out Of Memory": -9, "Segmentation fault": -11, "Aborted": -6}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ncclwatch.model.process import Origin
 from ncclwatch.model.symptoms import is_echo
 from ncclwatch.sources.logs.facts import Attempt, Said
-from ncclwatch.sources.logs.lines import Speaker
+from ncclwatch.sources.logs.prefixes import Speaker
 
 
 def by_rank(attempt: Attempt) -> tuple[dict[int, Said], Said]:

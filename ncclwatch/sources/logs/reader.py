@@ -8,7 +8,8 @@ from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.blocks import blocks
 from ncclwatch.sources.logs.facts import Attempt
 from ncclwatch.sources.logs.formats import MESSAGES
-from ncclwatch.sources.logs.lines import Speaker, lines_of
+from ncclwatch.sources.logs.lines import lines_of
+from ncclwatch.sources.logs.prefixes import Speaker
 from ncclwatch.sources.logs.tracebacks import Tracebacks
 
 RANK_IN_NAME = re.compile(r"(?i)(?<!local_)(?<!node_)rank[-_.]?(\d{1,7})(?!\d)[^/]*$")
@@ -17,8 +18,8 @@ TORCHRUN_FOLDER = re.compile(r"attempt_\d+/(\d{1,4})/std\w+\.log")
 OUR_REPORT = "ncclwatch: "
 
 
-def read_log(file: IO[str], name: str, notices: list[str]) -> Attempt:
-    journal, writer = Journal(name), _writer(name)
+def read_log(file: IO[str], name: str, is_alone: bool, notices: list[str]) -> Attempt:
+    journal, writer = Journal(name), Speaker().stream if is_alone else _writer(name)
     tracebacks, our_line = Tracebacks(journal), -9
     for line in lines_of(blocks(file)):
         indented = line.text.startswith("  ") and line.speaker.rank is None

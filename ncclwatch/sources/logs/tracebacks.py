@@ -9,7 +9,8 @@ from ncclwatch.model.process import Origin
 from ncclwatch.model.symptoms import is_echo
 from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.facts import MOST_SPEAKERS, Error
-from ncclwatch.sources.logs.lines import Line, Speaker
+from ncclwatch.sources.logs.lines import Line
+from ncclwatch.sources.logs.prefixes import Speaker
 
 OPENING = re.compile(r"Traceback\s*\(most\s*recent\s*call\s*last\)")
 FRAME = re.compile(
@@ -83,7 +84,10 @@ class Tracebacks:
     def _read_frames(draft: Draft, text: str) -> None:
         for match in FRAME.finditer(text):
             found = {name.rstrip("234"): v for name, v in match.groupdict().items() if v}
-            function, number = found.get("function", "<cell>"), int(found.get("line", 0))
+            function, number = (
+                found.get("function", "<cell").replace("<cell", "<cell>"),
+                int(found.get("line", 0)),
+            )
             draft.frames.append(frame_at(found["file"], function, number))
         if (arrow := ARROW.match(text)) and draft.frames and not draft.frames[-1].line:
             draft.frames[-1] = draft.frames[-1]._replace(line=int(arrow[1]))
@@ -104,7 +108,7 @@ class Tracebacks:
             draft.frames, draft.unclosed = [], int("RayTask" in match["type"])
             return
         start, stack = match.start("type"), tuple(draft.frames)
-        quote = self.journal.quote(line._replace(text=line.text[start:]))
+        quote = self.journal.quote(line, start, exactly=True)
         error = Error(quote, line.text[start:][:LONGEST_ERROR], stack, draft.origin)
         if waited := TIMEOUT.search(error.text):
             error.seconds = int(waited[1]) / 1000

@@ -7,7 +7,7 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership, Progress
 from ncclwatch.model.ops import NO_PEER, OPS, Role, op_named
 from ncclwatch.model.symptoms import is_echo
-from ncclwatch.sources.logs.facts import Attempt, Error, Said, Work
+from ncclwatch.sources.logs.facts import STUCK_WATCHDOG, Attempt, Error, Said, Work
 from ncclwatch.sources.logs.groups import LoggedGroup, groups_of, infer_members
 from ncclwatch.sources.logs.silence import ranks_in_view, telling_silence
 from ncclwatch.sources.sketch import Sketch, dtype_code
@@ -15,6 +15,7 @@ from ncclwatch.sources.stacks import call_in
 
 # Stands in where a message does not say how long the rank waited.
 UNSTATED_SECONDS = 60.0
+TIMED_OUT = "NCCL's timeout"
 
 
 class LoggedWaits:
@@ -38,7 +39,7 @@ class LoggedWaits:
 
         errors = [error for said in (*ranks.values(), rest) for error in said.errors]
         works = [work for said in ranks.values() for work in said.works]
-        self.longest = max((one.seconds or 0 for one in (*works, *errors)), default=0.0)
+        self.longest = max([0, *(w.seconds or 0 for w in works), *(e.seconds or 0 for e in errors)])
         has_timeout = any(work.seconds for work in works) or any(
             e.seconds is not None for e in errors
         )
@@ -91,7 +92,7 @@ class LoggedWaits:
             # Its number counts sends and receives together, so it pairs with nothing.
             fields |= {"peer": sum(group.members) - rank, "seq": 1}
         fields["numel_in"], fields["numel_out"] = sizes[::-1] if op.name == "scatter" else sizes
-        error = f"NCCL timeout: {work.quote.text}" if work.seconds else None
+        error = TIMED_OUT if work.seconds else None
         self._add_wait(rank, group, work.seconds, error, op=work.op, stack=work.stack, **fields)
 
     def _add_unnumbered(self, waiters: set[int]) -> None:
@@ -104,7 +105,7 @@ class LoggedWaits:
             work, error = self.loose.get(rank) or next(iter(said.works), None), _echo(said)
             op = op_named(work.op) if work else call_in(error.stack if error else ()) or OPS[0]
             seconds = work.seconds if work else error and error.seconds
-            text = f"NCCL timeout: {work.quote.text}" if work else error.text if error else None
+            text = TIMED_OUT if work else error.text if error else None
             name = op.name if op.role is Role.COLLECTIVE else ""
             self._add_wait(rank, group, seconds or self.longest, text, op=name, peer=NO_PEER)
 
@@ -129,7 +130,7 @@ class LoggedWaits:
 
 def _echo(said: Said) -> Error | None:
     echoes = [
-        error for error in said.errors if is_echo(error.text) and "watchdog timed" not in error.text
+        error for error in said.errors if is_echo(error.text) and error.text != STUCK_WATCHDOG
     ]
     return max(echoes, key=lambda error: (bool(error.stack), bool(error.seconds)), default=None)
 
