@@ -33,7 +33,7 @@ def prefixed(text, prefix):
 
 def in_prose(text):
     before = "Hi all, our job dies every night and we have no idea why. " * 5
-    return f"{before}\n\n```\n{text}\n```\n\nWe are on torch 2.6, with rank 0 doing the logging. Any hints?\n"
+    return f"{before}\n\n```\n{text}\n```\n\nRank 0 does the logging. Any hints?\n"
 
 
 def unindented(text):
@@ -50,5 +50,5 @@ def with_crlf(text):
 
 def renumbered(text, shift):
     """Other sequence numbers and pids, in the same relation to each other."""
-    counts = r"(SeqNum=|SequenceNumber=|work: |sequence id: |process |pid: |PID |pid=)(\d+)(?!\d* returned)"
+    counts = r"(SeqNum=|SequenceNumber=|work: |sequence id: |process |pid: |PID |pid=)(\d+)"
     return re.sub(counts, lambda match: f"{match[1]}{int(match[2]) + shift}", text)

@@ -44,7 +44,12 @@ def write_dumps(folder, case, name="nccl_trace_rank_{}", encode=pickle.dumps, **
 @pytest.fixture
 def hang(tmp_path):
     """The case, with its dumps in `tmp_path / "dumps"`."""
-    case = next(case for _, case in queued_cases("straggler", 9) if len(case.machine.hosts) > 3)
+    case = next(
+        case
+        for _, case in queued_cases("straggler", 12)
+        if len(case.machine.hosts) > 3
+        and not any(work.call.is_transfer for work in case.machine.hosts[0].works)
+    )
     write_dumps(tmp_path / "dumps", case)
     return case
 

@@ -47,9 +47,12 @@ def answer(verdict):
 def timeout(rank, seq=7, op="ALLREDUCE", sizes=(8, 8), place=None, group=None):
     place = rank if place is None else place
     header = f"[rank{rank}]:[E104 10:00:00.000000000 ProcessGroupNCCL.cpp:616]"
-    work = f"WorkNCCL(SeqNum={seq}, OpType={op}, NumelIn={sizes[0]}, NumelOut={sizes[1]}, Timeout(ms)=600000)"
+    work = f"SeqNum={seq}, OpType={op}, NumelIn={sizes[0]}, NumelOut={sizes[1]}, Timeout(ms)=600000"
     who = f"[PG GUID {group} Rank {place}]" if group else f"[Rank {place}]"
-    return f"{header} {who} Watchdog caught collective operation timeout: {work} ran for {600010 + rank} milliseconds before timing out.\n"
+    return (
+        f"{header} {who} Watchdog caught collective operation timeout: WorkNCCL({work})"
+        f" ran for {600010 + rank} milliseconds before timing out.\n"
+    )
 
 
 def timeouts(ranks, world, **details):
@@ -185,7 +188,7 @@ def test_logs_of_two_runs_are_refused():
         ),
         (
             "port",
-            "RuntimeError: The server socket has failed to listen (errno: 98 - Address already in use).",
+            "RuntimeError: The server socket has failed (errno: 98 - Address already in use).",
         ),
         (
             "infiniband",
@@ -193,7 +196,7 @@ def test_logs_of_two_runs_are_refused():
         ),
         (
             "socket",
-            "torch.distributed.DistBackendError: NCCL error: socketStartConnect: Connect to x failed",
+            "torch.distributed.DistBackendError: socketStartConnect: Connect to x failed",
         ),
     ],
 )

@@ -11,8 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="an output folder, whose newest run is taken; a run folder; traces, dumps or logs, or a"
-        " folder of them; or - for a log on standard input (default: $NCCLWATCH_DIR or ./ncclwatch-traces)",
+        help="an output folder, whose newest run is taken; a run folder; traces, dumps or logs,"
+        " or a folder of them; or - for a log on standard input"
+        " (default: $NCCLWATCH_DIR or ./ncclwatch-traces)",
     )
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
 

@@ -27,6 +27,12 @@ def find_deadlock(graph: WaitGraph) -> Verdict | None:
     if not graph.cycles:
         return None
     culprits = sorted(rank for cycle in graph.cycles for rank in cycle)
+    # A dump has one state for a whole batch, which may only be waiting for a rank that is missing.
+    unsure = (
+        w for rank in culprits for w in graph.waits_of[rank] if w.waiter.rank.source == "dump"
+    )
+    if any(wait.unseen and wait.lane and not wait.lane.is_collective for wait in unsure):
+        return None
     binding = [waits for cycle in graph.cycles for waits in cycle.values()]
     is_certain = all(
         cannot_move(waits) and any(w.confirmed and w.certain and w.is_settled for w in waits)

@@ -95,20 +95,21 @@ class Case:
             or describe_unknown(self.stalled, self.failures)
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
-        in_setup = any(isinstance(wait.source, SetupCall) for wait in self.stalled.chain)
-        if verdict.kind in ("transport", "unknown") or (verdict.kind == "deadlock" and in_setup):
-            groups = (
-                find_unequal_groups(self.job)
-                if verdict.stall or (self.failures and self.failures[0].echo)
-                else None
-            )
-            verdict = (
-                replace(groups, stall=verdict.stall, proven=verdict.proven) if groups else verdict
-            )
+        verdict = self._unequal_groups(verdict) or verdict
         verdict = with_quotes(with_remedy(verdict, self.job, self.failures), self.job)
         if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
             verdict = replace(verdict, stall=None)  # nothing says when it began
         return replace(verdict, path=self.job.path, notices=self.job.notices)
+
+    def _unequal_groups(self, verdict: Verdict) -> Verdict | None:
+        """Only for a hang that nothing else explains, since many jobs get away with it."""
+        in_setup = any(isinstance(wait.source, SetupCall) for wait in self.stalled.chain)
+        suspect_kinds = ("transport", "unknown", *["deadlock"] * in_setup)
+        has_hung = verdict.stall or any(failure.echo for failure in self.failures[:1])
+        found = (
+            find_unequal_groups(self.job) if has_hung and verdict.kind in suspect_kinds else None
+        )
+        return found and replace(found, stall=verdict.stall, proven=verdict.proven)
 
     def _mismatch(self) -> Verdict | None:
         if (found := self.disagreement) is None:

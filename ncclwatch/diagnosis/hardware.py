@@ -64,6 +64,8 @@ def find_transport(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
         advice = "Check the network between these ranks, and run again with NCCL_DEBUG=INFO."
         if not explicit and not waits[0].on_host:
             advice += " A GPU that hangs in an earlier kernel looks the same."
+        if waits[0].waiter.rank.source != "trace":
+            advice += " So do differing roots or splits, which only ncclwatch's own traces show."
         return Verdict(
             kind="transport",
             culprits=[],

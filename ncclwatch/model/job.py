@@ -17,6 +17,8 @@ from ncclwatch.model.process import Ending, Quote, Raised, Sample
 from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 
 NS = 1e9
+# More than a thread that merely polls.
+BUSY_WAKEUPS = 150
 RECORD = np.dtype(
     [
         *((name, "u8") for name in ("index", "thread", "stack", "splits")),
@@ -77,9 +79,10 @@ class Rank:
 
     @property
     def standing_stack(self) -> Stack:
-        """Its main thread's, if that is the same in every sample."""
+        """Its main thread's, if that is the same in every sample, and it is in no fast loop."""
         stacks = {sample.main_stack for sample in self.samples if sample.threads}
-        return stacks.pop() if len(stacks) == 1 else ()
+        is_looping = all(sample.wakeups_per_second > BUSY_WAKEUPS for sample in self.samples)
+        return stacks.pop() if len(stacks) == 1 and not is_looping else ()
 
     @property
     def calls(self) -> list[Call]:

@@ -39,6 +39,7 @@ class Sample:
     state: str = "S"  # the state letter of /proc/PID/stat
     cpu: float | None = None
     io_bytes_per_second: float | None = None
+    wakeups_per_second: float = 0.0  # of the main thread
     frozen: bool = False  # it has not let other Python threads run for a while
     self_reported_at: float | None = None  # set when the rank, not py-spy, supplied the stacks
     problem: str | None = None  # why py-spy supplied none, with the remedy

@@ -11,7 +11,8 @@ NETWORK = re.compile(
     r"|nccl(Remote|System)Error|network error"
 )
 FROM_BACKEND = re.compile(
-    r"(?i:gloo)|NCCL|Dist\w*Error|ProcessGroup|TCPStore|monitoredBarrier|Rendezvous|server socket|NET/"
+    r"(?i:gloo)|NCCL|Dist\w*Error|ProcessGroup|TCPStore|monitoredBarrier"
+    r"|Rendezvous|server socket|NET/"
 )
 
 

@@ -170,6 +170,6 @@ def check_all_reduce(ranks: int, gpus: int, store: Path) -> Result:
     output = next((text for code, text in zip(codes, outputs, strict=True) if code), "")
     errors = re.findall(r"[\w.]+(?:Error|Exception): .*", output)
     known = recognize(output)
-    fix = "Check the interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, and try NCCL_P2P_DISABLE=1."
+    fix = "Check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and try NCCL_P2P_DISABLE=1."
     found = f"{what}: {errors[-1][:200] if errors else 'it died' if any(codes) else 'it hangs'}"
     return Result("FAIL", "all-reduce", found, known.remedy if known else fix)

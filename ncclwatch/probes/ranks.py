@@ -33,6 +33,7 @@ class Found(NamedTuple):
     process: psutil.Process
     environment: dict[str, str]
     has_backend: bool
+    parent: int
 
 
 def running_jobs() -> dict[str, list[RankProcess]]:
@@ -42,12 +43,23 @@ def running_jobs() -> dict[str, list[RankProcess]]:
     launchers = {
         a for pid, above in ancestors.items() for a in above if _outranks(found[pid], found[a])
     }
+    for one in list(found.values()):
+        # Lightning's rank 0 starts the others, and sets the job's variables only after its start.
+        if one.has_backend and one.parent in found and found[one.parent].has_backend:
+            environment = {n: v for n, v in one.environment.items() if n in JOB_VARIABLES}
+            first = found[one.parent]
+            found[one.parent] = first._replace(environment=environment)
+            found[one.process.pid] = one._replace(parent=first.parent)
     jobs: dict[str, list[Found]] = defaultdict(list)
     for pid, one in found.items():
-        is_worker = bool(ancestors[pid] - launchers)
-        if pid not in launchers and not is_worker and (one.has_backend or _variable(one)):
+        is_worker = bool(ancestors[pid] - launchers) and not one.has_backend
+        if pid not in launchers and not is_worker:
             jobs[_job_name(one)].append(one)
-    return {name: _numbered(processes) for name, processes in jobs.items()}
+    # A rank that is yet to join has no backend, and is known by its siblings.
+    distributed = {
+        name: job for name, job in jobs.items() if any(o.has_backend or _variable(o) for o in job)
+    }
+    return {name: _numbered(processes) for name, processes in distributed.items()}
 
 
 def job_of_pids(pids: list[int]) -> tuple[str, list[RankProcess]]:
@@ -59,7 +71,7 @@ def job_of_pids(pids: list[int]) -> tuple[str, list[RankProcess]]:
             jobs = [j for j in running_jobs().items() if family & {rank.pid for rank in j[1]}]
             if len(jobs) == 1:
                 return jobs[0]
-        found = [Found(process, process.environ(), True) for process in given]
+        found = [Found(process, process.environ(), True, process.ppid()) for process in given]
     except psutil.AccessDenied as error:
         raise EvidenceError(f"process {error.pid} is another user's") from None
     except (psutil.Error, ValueError, OverflowError) as error:
@@ -73,7 +85,12 @@ def _examine(process: psutil.Process) -> Found | None:
             folder = Path(f"/proc/{process.pid}")
             if b"/libtorch" in (folder / "maps").read_bytes():
                 names = (path.read_text(errors="replace") for path in folder.glob("task/*/comm"))
-                return Found(process, process.environ(), any(map(BACKEND_THREAD.search, names)))
+                return Found(
+                    process,
+                    process.environ(),
+                    any(map(BACKEND_THREAD.search, names)),
+                    process.ppid(),
+                )
     return None
 
 
@@ -98,8 +115,7 @@ def _job_name(one: Found) -> str:
     names = JOB_VARIABLES if "MASTER_PORT" in environment else JOB_VARIABLES_WITHOUT_A_STORE
     if told := [environment[name] for name in names if name in environment]:
         return "/".join(told)
-    # Lightning's rank 0 is the parent of the rest.
-    return f"{os.uname().nodename}/{os.getpgid(one.process.pid)}"
+    return f"{os.uname().nodename}/{one.parent}"
 
 
 def _numbered(found: list[Found]) -> list[RankProcess]:

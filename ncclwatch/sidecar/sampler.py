@@ -25,6 +25,7 @@ class Counters(NamedTuple):
     cpu: float
     thread_cpu: dict[int, float]
     io_bytes: int | None
+    wakeups: int  # of the main thread
 
     @classmethod
     def read(cls, pid: int) -> "Counters":
@@ -33,7 +34,8 @@ class Counters(NamedTuple):
         with suppress(psutil.AccessDenied, AttributeError):  # not every kernel counts I/O
             threads = {t.id: t.user_time + t.system_time for t in process.threads()}
             io_bytes = process.io_counters().read_chars + process.io_counters().write_chars
-        return cls(time.monotonic(), sum(process.cpu_times()[:2]), threads, io_bytes)
+        cpu, wakeups = sum(process.cpu_times()[:2]), process.num_ctx_switches().voluntary
+        return cls(time.monotonic(), cpu, threads, io_bytes, wakeups)
 
 
 def sample_processes(
@@ -77,6 +79,7 @@ def _sample(pid: int, before: Counters, dump: Dump, own: dict[str, Any]) -> dict
         "at": time.time(),
         "state": process.state if process else "X",
         "cpu": (after.cpu - before.cpu) / seconds,
+        "wakeups_per_second": (after.wakeups - before.wakeups) / seconds,
         "frozen": own.pop("frozen", False),
     }
     if before.io_bytes is not None and after.io_bytes is not None:

@@ -17,7 +17,6 @@ IN_TORCH_DISTRIBUTED = re.compile(
 )
 # Where a host waits for its peers without saying so.
 MAY_WAIT = re.compile(r"_engine_run_backward|synchronize")
-LEAST_TRAFFIC = 1000  # bytes a second
 LONG_AGO_SECONDS = 3600
 
 
@@ -47,7 +46,7 @@ def with_waits(job: Job) -> Job:
     }
     waited_at = set(map(_place, waiters.values()))
     # A rank that passes through the waiters' call shows that the job advances.
-    moving = (rank for number, rank in job.ranks.items() if number not in still)
+    moving = (rank for rank in job.ranks.values() if not rank.standing_stack)
     if any(_place(sample.main_stack) in waited_at for rank in moving for sample in rank.samples):
         waiters = {}
     group = Group("?", "undefined", "unknown", tuple(range(job.world_size)))
@@ -75,9 +74,8 @@ def with_waits(job: Job) -> Job:
 
 
 def _standing_stack(rank: Rank) -> Stack:
-    traffic = min((sample.io_bytes_per_second or 0 for sample in rank.samples), default=0)
     is_stopped = any(sample.state in STOPPED_STATES for sample in rank.samples)
-    return () if traffic >= LEAST_TRAFFIC or is_stopped else rank.standing_stack
+    return () if is_stopped else rank.standing_stack
 
 
 def _place(stack: Stack) -> tuple[str, ...]:

@@ -24,12 +24,16 @@ def measure(scratch):
     for size in (8, 128, 4096):
         traces, dumps = scratch / f"traces-{size}", scratch / f"dumps-{size}"
         _copy_traces(run, traces, size)
-        ours, peer = _seconds([TOOLS / "ncclwatch", "analyze", traces], "rank 0 held up"), ""
+        ours, peer = seconds([TOOLS / "ncclwatch", "analyze", traces], "rank 0 held up"), ""
         if size <= LARGEST_WORLD_FOR_PEER:
             _copy_dumps(scratch, dumps, size)
-            theirs = _seconds([TOOLS / "torchfrtrace", dumps, "-p", "dump-"], "missing ranks: {0}")
+            theirs = seconds([TOOLS / "torchfrtrace", dumps, "-p", "dump-"], "missing ranks: {0}")
             peer = f"`torchfrtrace`: {theirs:.1f} s, so {theirs / ours:.0f}x faster"
         yield f"`analyze`, {size:,} ranks of {CALLS:,} calls", f"{ours:.2f} s", peer
+        if peer:
+            ours = seconds([TOOLS / "ncclwatch", "analyze", dumps], "rank 0 held up")
+            peer = f"`torchfrtrace`: {theirs:.1f} s, so {theirs / ours:.1f}x faster"
+            yield f"`analyze`, the same {size:,} ranks as dumps", f"{ours:.2f} s", peer
 
 
 def _proven():
@@ -63,7 +67,7 @@ def _live(scratch):
     yield "From the ranks' death to the sidecar's exit", f"{time.time() - killed_at:.2f} s", ""
 
 
-def _seconds(command, expected):
+def seconds(command, expected):
     began = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True)
     assert expected in done.stdout + done.stderr, done.stdout + done.stderr

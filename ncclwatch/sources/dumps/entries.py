@@ -50,6 +50,7 @@ class Dump:
     statuses: dict[int, Status] = field(default_factory=dict)  # by the process's own group id
     status_ids: dict[str, int] = field(default_factory=dict)
     hides_transfers: bool = False  # Gloo counts them, and records none
+    has_one_counter: bool = False  # before torch 2.4, sends and receives advance it too
 
     @property
     def times(self) -> list[int]:
@@ -86,6 +87,7 @@ def _entry(raw: dict[str, Any], place: int, dump: Dump, stacks: Sites) -> Entry:
     seq = _number(raw.get("collective_seq_id", raw.get("seq_id")))
     if backend == "gloo" and _number(raw.get("op_id")) > seq:
         dump.hides_transfers = True
+    dump.has_one_counter |= "seq_id" in raw
     frames = tuple((f["filename"], f["name"], f["line"]) for f in raw.get("frames") or ())
     if frames not in stacks:
         stacks[frames] = tuple(
@@ -99,7 +101,7 @@ def _entry(raw: dict[str, Any], place: int, dump: Dump, stacks: Sites) -> Entry:
         op=op_named("" if closes_batch else name.removesuffix("_oop")),
         peer=peer,
         seq=seq,
-        p2p_seq=_number(raw.get("p2p_seq_id", seq)),
+        p2p_seq=_number(raw.get("p2p_seq_id")),
         numel_in=_numel(raw.get("input_sizes")),
         numel_out=_numel(raw.get("output_sizes")),
         dtype=dtype_code(_text(next(iter(raw.get("input_dtypes") or ()), ""))),

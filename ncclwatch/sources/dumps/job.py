@@ -1,6 +1,7 @@
 """Line the ranks' dumps up as a `Job`."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from ncclwatch.model.groups import Group, Membership, Progress
 from ncclwatch.model.job import NS, Job, Rank
@@ -25,12 +26,16 @@ class Lineup:
         self.statuses = {rank: statuses_by_group(dump) for rank, dump in dumps.items()}
         self.users: dict[str, dict[int, int]] = defaultdict(dict)  # each one's last collective
         self.backends: dict[str, str] = {}
+        self.mixed: set[str] = set()  # groups that also carry sends and receives
         self.oldest_open: dict[str, int] = {}
+        batched = {e.group for dump in dumps.values() for e in dump.entries if e.closes_batch}
         for rank, dump in self.dumps.items():
-            settle_batches(dump, self.statuses[rank])
+            settle_batches(dump, self.statuses[rank], batched)
             for entry in dump.entries:
                 self.users[entry.group][rank] = entry.seq
                 self.backends[entry.group] = entry.backend
+                if entry.p2p_seq or entry.op.role is not Role.COLLECTIVE:
+                    self.mixed.add(entry.group)
                 if not entry.is_over and entry.op.role is Role.COLLECTIVE:
                     known = self.oldest_open.get(entry.group, entry.seq)
                     self.oldest_open[entry.group] = min(known, entry.seq)
@@ -63,7 +68,9 @@ class Lineup:
             issued, finished = self._position(number, dump, name)
             progress = Progress.HOST if group.backend == "gloo" else Progress.QUEUE
             timeout = dump.timeouts.get(name) or None
-            sketch.join(Membership(group, timeout, progress, issued, finished_seq=finished))
+            membership = Membership(group, timeout, progress, issued, finished_seq=finished)
+            drifts = dump.has_one_counter and name in self.mixed and len(group.members) > 2
+            sketch.join(replace(membership, is_numbered=not drifts))
         counts: Counter[tuple[str, Role, int]] = Counter()
         sites: dict[int, int] = {}
         for entry in dump.entries:
@@ -107,7 +114,7 @@ class Lineup:
         """How many collectives the rank has issued, and how many it has finished."""
         own, status = [e for e in dump.entries if e.group == name], self.statuses[number].get(name)
         unfinished = [e.seq for e in own if not e.is_over and e.op.role is Role.COLLECTIVE]
-        mixed = any(e.op.role is not Role.COLLECTIVE for e in own) or self.backends[name] == "gloo"
+        mixed = name in self.mixed or self.backends[name] == "gloo"
         if own:
             issued = max(own[-1].seq, status.enqueued if status and not mixed else 0)
             return issued, min(unfinished, default=issued + 1) - 1

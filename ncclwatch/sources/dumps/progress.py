@@ -7,6 +7,8 @@ from ncclwatch.model.ops import Role
 from ncclwatch.sources.dumps.entries import Dump, Entry, Status
 
 LONGEST_OVERLAP = 255
+# So many calls that the counters have passed must be batches of one.
+FEWEST_LEFTOVERS = 3
 
 
 def statuses_by_group(dump: Dump) -> dict[str, Status]:
@@ -21,23 +23,25 @@ def statuses_by_group(dump: Dump) -> dict[str, Status]:
     return {name: dump.statuses[key] for name, key in ids.items() if key in dump.statuses}
 
 
-def settle_batches(dump: Dump, statuses: dict[str, Status]) -> None:
+def settle_batches(dump: Dump, statuses: dict[str, Status], batched: set[str]) -> None:
     """The members of a batch stay `scheduled` for ever. Its closing entry has their state."""
     by_group: dict[str, list[Entry]] = defaultdict(list)
     for entry in dump.entries:
         if entry.backend != "gloo":
             by_group[entry.group].append(entry)
     present = {entry.record_id for entry in dump.entries}
-    newest = max(present, default=0)
     for name, entries in by_group.items():
-        uses_batches = any(entry.closes_batch for entry in entries)
-        for batch in _batches(entries):
-            last = batch[-1]
-            # A dump of unfinished entries leaves out a closing entry that has finished.
-            lost_its_end = last.record_id + 1 not in present and last.record_id < newest
-            is_batch = len(batch) > 1 or uses_batches
-            is_over = last.is_over or (not last.closes_batch and is_batch and lost_its_end)
-            is_over |= _is_counted_over(last, entries[-1], statuses.get(name))
+        batches, status = _batches(entries), statuses.get(name, Status(0, 0))
+        # A dump of unfinished entries leaves out a closing entry that has finished.
+        cut_off = [
+            b for b in batches if not b[-1].closes_batch and b[-1].record_id + 1 not in present
+        ]
+        counted = {id(batch) for batch in cut_off if _is_counted_over(batch[-1], status)}
+        uses_batches = name in batched or len(counted) >= FEWEST_LEFTOVERS
+        uses_batches |= any(len(batch) > 1 for batch in batches)
+        left_over = {id(b) for b in cut_off if len(b) > 1 or (uses_batches and id(b) in counted)}
+        for batch in batches:
+            is_over = batch[-1].is_over or id(batch) in left_over
             members = [entry for entry in batch if not entry.closes_batch]
             for behind, entry in enumerate(reversed(members)):
                 entry.is_over, entry.overlap = is_over, min(behind, LONGEST_OVERLAP)
@@ -56,18 +60,7 @@ def _batches(entries: list[Entry]) -> list[list[Entry]]:
     return batches
 
 
-def _is_counted_over(entry: Entry, latest: Entry, status: Status | None) -> bool:
-    """Collectives, and sends and receives, overwrite the same counters with their own numbers."""
-    if status is None or status.completed > status.enqueued:
-        return False
-    own, last = (e.seq if _is_collective(entry) else e.p2p_seq for e in (entry, latest))
-    return (
-        status.enqueued >= last
-        and status.enqueued - last < 1000
-        and own <= status.completed
-        and (_is_collective(entry) == _is_collective(latest) or status.completed == status.enqueued)
-    )
-
-
-def _is_collective(entry: Entry) -> bool:
-    return entry.op.role is Role.COLLECTIVE and not entry.closes_batch
+def _is_counted_over(entry: Entry, status: Status) -> bool:
+    """Only a hint: every kind of call overwrites the same counters, in the order that they end."""
+    is_idle = 0 < status.completed == status.enqueued
+    return entry.op.role is not Role.COLLECTIVE and (is_idle or entry.p2p_seq <= status.completed)

@@ -146,7 +146,7 @@ def reached_barrier(journal: Journal, line: Line, match: Match[str]) -> None:
 
 
 @message(
-    r"(?:watchdog thread terminated with exception:|what\(\):|raised the following async exception:)"
+    r"(?:watchdog thread terminated with exception:|what\(\):|following async exception:)"
     r" (?P<text>.{1,2000})|(?P<stuck>watchdog got stuck for|Heartbeat monitor timed out)"
 )
 def aborted(journal: Journal, line: Line, match: Match[str]) -> None:

@@ -96,6 +96,7 @@ class Attempt:
     failed_at: Quote | None = None
     is_fatal: bool = False
     is_over: bool = False
+    was_cancelled: bool = False
     last_line: int = 0
 
     def of(self, speaker: Speaker) -> Said:
@@ -134,5 +135,5 @@ class Attempt:
             self.launcher_blames = other.launcher_blames
         for name in ("named_absent", "killed_pids", "node_bases"):
             getattr(self, name).update(getattr(other, name))
-        for name in ("has_node_launcher", "is_folded", "is_recognized", "is_fatal", "is_over"):
-            setattr(self, name, getattr(self, name) or getattr(other, name))
+        for name in (name for name, value in vars(other).items() if value is True):
+            setattr(self, name, True)

@@ -1,7 +1,7 @@
 """Lay an attempt's facts out as a `Job`. A log keeps order, not time, so the times are made up."""
 
 import signal
-from dataclasses import replace
+from functools import cached_property
 
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.groups import LARGEST_WORLD
@@ -9,12 +9,13 @@ from ncclwatch.model.job import Job, Rank
 from ncclwatch.model.known_errors import recognize
 from ncclwatch.model.process import Ending, Origin, Quote, Raised
 from ncclwatch.model.symptoms import is_echo
-from ncclwatch.sources.logs.facts import Attempt, Error, Said
+from ncclwatch.sources.logs.facts import Attempt, Error, Exit, Said
 from ncclwatch.sources.logs.owners import by_rank
 from ncclwatch.sources.logs.waits import LoggedWaits
 
 # A job that printed this much after a traceback, and nothing about its end, got over it.
 LINES_THAT_OUTLIVE_AN_ERROR = 100
+# Waits fail at this time. What came first lies before it, and the clean-up some seconds after.
 FAILED_AT, SECONDS_A_LINE = 1e8, 1e-6
 ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
@@ -90,17 +91,29 @@ class Layout:
         code = said.exit.code if said.exit else None
         if error is not None:
             at = self._time_of(error) + (1 if said.works else 0)
-            return Ending(at, error.text, error.stack, FAILED_AT + 5, code or 1)
+            return Ending(at, error.text, error.stack, FAILED_AT + 9, code or 1)
         if said.exit is None or code is None:
             was_killed = self.attempt.killed_pids and self.attempt.is_over
             return Ending(died_at=FAILED_AT + 6, exit_code=-signal.SIGTERM) if was_killed else None
-        is_own = code not in (*ASKED_TO_END, -signal.SIGABRT) and not said.works
-        # A launcher follows SIGTERM with SIGKILL, and a waiter whose traceback is lost exits with 1.
-        is_own &= (
-            said.exit.is_first or code not in (-signal.SIGKILL, 1) or not self.attempt.killed_pids
-        )
-        is_own &= code < 0 or not (self.first_timeout or self.rest.errors)
+        is_own = not said.works and self._came_first(said.exit)
         return Ending(died_at=self.long_before if is_own else FAILED_AT + 6, exit_code=code)
+
+    def _came_first(self, end: Exit) -> bool:
+        """Of a rank that ended without a word."""
+        if end.code in (*ASKED_TO_END, -signal.SIGABRT):
+            return False
+        if end.code > 0:  # a waiter that lost a peer exits with 1 too
+            is_plain = end.is_first or end.code != 1 or not self.attempt.killed_pids
+            return is_plain and not (self.first_timeout or self.rest.errors)
+        # Launchers and schedulers follow SIGTERM with SIGKILL.
+        is_clean_up = self.attempt.killed_pids or self.first_timeout or self.has_other_cause
+        return end.is_first or end.code != -signal.SIGKILL or not is_clean_up
+
+    @cached_property
+    def has_other_cause(self) -> bool:
+        everyone = (*self.ranks.values(), self.rest)
+        raised = any(not is_echo(error.text) for said in everyone for error in said.errors)
+        return raised or self.attempt.was_cancelled
 
     def _time_of(self, error: Error) -> float:
         quote = error.quote
@@ -108,7 +121,7 @@ class Layout:
         if is_echo(error.text):
             return FAILED_AT + 0.01 + order
         is_late = quote.line > self.first_timeout.get(quote.file, quote.line)
-        return (FAILED_AT + 1 if is_late and not error.before_waiting else self.long_before) + order
+        return (FAILED_AT + 7 if is_late and not error.before_waiting else self.long_before) + order
 
     def _raised(self, error: Error) -> Raised:
         at = self._time_of(error)
@@ -116,13 +129,15 @@ class Layout:
 
     def _drop_survived_errors(self) -> Quote | None:
         attempt, survived = self.attempt, None
+        errors = (error for said in (*self.ranks.values(), self.rest) for error in said.errors)
+        has_ended = attempt.is_fatal or any(is_echo(error.text) for error in errors)
         for said in (*self.ranks.values(), self.rest):
             for error in list(said.errors):
                 later = [work.quote for work in said.works if work.quote.file == error.quote.file]
                 waited_later = any(quote.line > error.quote.line + 3 for quote in later)
                 ran_on = attempt.last_line - error.quote.line > LINES_THAT_OUTLIVE_AN_ERROR
                 is_harmless = not recognize(error.text) and not is_echo(error.text)
-                if is_harmless and ran_on and (waited_later or not attempt.is_fatal):
+                if is_harmless and ran_on and (waited_later or not has_ended):
                     said.errors.remove(error)
                     survived = error.quote
         return survived
@@ -133,4 +148,4 @@ class Layout:
         if len(own) == len(self.waits.silent) == 1 and own[0].origin is not Origin.LAUNCHER:
             self.rest.errors.remove(own[0])
             said = self.ranks.setdefault(min(self.waits.silent), Said())
-            said.errors.append(replace(own[0]))
+            said.errors.append(own[0])

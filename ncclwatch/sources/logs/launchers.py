@@ -78,7 +78,8 @@ def torchrun_table(journal: Journal, line: Line, match: Match[str]) -> None:
 
 
 @message(
-    rf"srun: error: \S{{1,80}}: tasks? (?P<tasks>[\d,-]{{1,900}}): (?:Exited with exit code (?P<code>#)|{SIGNAL})"
+    rf"srun: error: \S{{1,80}}: tasks? (?P<tasks>[\d,-]{{1,900}}): "
+    rf"(?:Exited with exit code (?P<code>#)|{SIGNAL})"
 )
 def srun(journal: Journal, line: Line, match: Match[str]) -> None:
     quote = journal.quote(line, match.start())
@@ -144,6 +145,7 @@ def job_ended(journal: Journal, line: Line, match: Match[str]) -> None:
     is_over = journal.now.is_over or "worker" not in match[0]
     journal.ended(journal.quote(line, match.start()))
     journal.now.is_over = is_over
+    journal.now.was_cancelled |= match[0].startswith(("CANCELLED", "Received"))
 
 
 @message(r"\[repeated #x across cluster\]")

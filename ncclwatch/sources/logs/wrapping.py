@@ -39,7 +39,8 @@ def unwrapped(blocks: Iterable[Block]) -> Iterator[Joined]:
     joined, room = Joined(), list[tuple[int, int]]()
     before: Layers = []
     for block in blocks:
-        raw = textwrap.dedent(block.text.replace("\r\n", "\n")).removesuffix("\n").split("\n")
+        text = block.text.replace("\r\n" if "\n" in block.text else "\r", "\n")
+        raw = textwrap.dedent(text).removesuffix("\n").split("\n")
         plain = [COLOUR.sub("", line) if "[" in line else line for line in raw]
         lines = [layers(line, Speaker()) for line in plain]
         # Under each number of prefixes, with and without the colour codes.
