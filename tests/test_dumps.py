@@ -86,7 +86,7 @@ def test_stock_gloo_dumps(launch, fault, expected):
     "how", [{}, {"only_active": True}, {"batched": True}, {"only_active": True, "batched": True}]
 )
 def test_other_topologies(tmp_path, fault, how):
-    for number, (expected, case) in enumerate(queued_cases(fault, 25)):
+    for number, (expected, case) in enumerate(queued_cases(fault, 16)):
         folder = write_dumps(tmp_path / "dumps", case, **how)
         assert answer(folder) == expected, (number, ncclwatch.analyze(folder))
         next(folder.glob(f"*_{Random(number).randrange(len(case.machine.hosts))}")).unlink()

@@ -213,7 +213,9 @@ def test_a_traceback_that_the_job_got_over_is_no_crash(analyze):
     assert "went on after the traceback" in verdict.notices[0]
 
 
-@pytest.mark.parametrize("filler", ["step 9 loss 0.25\n", "\r 12%|##  | 1/9", "x", "[Rank 1] "])
+@pytest.mark.parametrize(
+    "filler", ["step 9 loss 0.25\n", "\r 12%|##  | 1/9", "x", "[Rank 1] ", "long " * 50 + "\n"]
+)
 def test_a_long_log_or_line_is_read_in_bounded_memory(tmp_path, filler):
     with (tmp_path / "job.log").open("w") as file:
         file.write(f"{filler * (2_000_000 // len(filler))}\n{text_of(SILENT_RANK)}")
@@ -243,3 +245,10 @@ def test_damage_never_gives_a_traceback(tmp_path, name):
             assert json.loads(ncclwatch.analyze(tmp_path / "job.log").to_json())["summary"]
         except ncclwatch.EvidenceError as error:
             assert "job" in str(error)
+
+
+@EVERY_LOG
+def test_ordinary_output_between_the_lines_changes_nothing(analyze, name):
+    text, random = text_of(name), Random(name)
+    head = "step 9 loss 0.25\n" * random.randrange(7000, 7700)  # the log straddles two chunks
+    assert answer(analyze(f"NCCL version 2\n{head}{text}")) == expected(name)

@@ -16,8 +16,10 @@ ONE_STROKE_SECONDS = 1.0
 def crashes_in(job: Job, failures: list[Failure]) -> list[Failure]:
     """The first failure that was a rank's own, and the same failure on other ranks."""
     own = [failure for failure in first_of_each_rank(failures).values() if not failure.echo]
-    for first in own:
+    while own:
+        first = own[0]
         alike = [failure for failure in own if _is_alike(failure, first)]
+        own = [failure for failure in own if not _is_alike(failure, first)]
         if first.at - failures[0].at > DYING_SECONDS:
             break
         if first.ending is None or not first.ending.from_outside:

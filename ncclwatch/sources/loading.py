@@ -1,7 +1,9 @@
 """From the paths that a user gives to one `Job`."""
 
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
@@ -23,11 +25,9 @@ def load_job(paths: Sequence[str | os.PathLike[str]]) -> Job:
     options, _ = read_options()
     inputs, problems = sort_inputs(paths or [options.dir], options.spool_dir), list[str]()
     notices = inputs.notices
-    found = [
-        *jobs_of_runs(inputs.runs, problems),
-        _of_dumps(inputs.dumps, problems),
-        _of_logs(inputs.logs, problems, notices),
-    ]
+    with _no_garbage_collection():
+        found = [*jobs_of_runs(inputs.runs, problems), _of_dumps(inputs.dumps, problems)]
+    found.append(_of_logs(inputs.logs, problems, notices))
     if not (jobs := [job for job in found if job is not None]):
         raise EvidenceError(problems[0])
     job = merged(jobs)
@@ -37,6 +37,18 @@ def load_job(paths: Sequence[str | os.PathLike[str]]) -> Job:
     job.path = inputs.runs[0].path if len(inputs.runs) == len(jobs) == 1 else None
     job.notices += notices
     return job
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It would walk millions of new objects again and again, and find no cycle among them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _of_dumps(paths: list[Path], problems: list[str]) -> Job | None:

@@ -1,6 +1,7 @@
 """Build a `Rank` out of evidence that is thinner than a trace."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,19 @@ import numpy as np
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
 from ncclwatch.model.job import NS, RECORD, Rank, Source
-from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, Awaited, Op, State
+from ncclwatch.model.ops import DTYPES, NO_PEER, OP_CODES, Awaited, Op, State
 
 # An id with no note behind it, so that an all-to-all is not taken to be an even one.
 UNKNOWN_SPLITS = 1
 FIELDS = RECORD.names or ()
 BLANK = dict.fromkeys(FIELDS, 0) | {"peer": NO_PEER, "splits": UNKNOWN_SPLITS}
 BLANK |= {"awaited": Awaited.AT_ONCE}
-OP_CODES = {op: code for code, op in enumerate(OPS)}
 # As c10d's C++ names them.
 C10_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 C10_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
 
+@lru_cache(maxsize=256)
 def dtype_code(name: str | None) -> int:
     known = C10_DTYPES.get(name or "", (name or "").lower())
     return DTYPES.index(known if known in DTYPES else "other" if name else None)
@@ -40,8 +41,10 @@ class Sketch:
 
     def add(self, op: Op, group: Group, stack: Stack | int = (), **fields: int) -> None:
         site = stack if isinstance(stack, int) else self.site(stack)
-        known = {"index": len(self.rows) + 1, "op": OP_CODES[op], "group": self.group_ids[group]}
-        self.rows.append(tuple((BLANK | known | {"stack": site} | fields).values()))
+        row = BLANK | fields
+        row["index"], row["op"] = len(self.rows) + 1, OP_CODES[op.kernel]
+        row["group"], row["stack"] = self.group_ids[group], site
+        self.rows.append(tuple(row.values()))
 
     def site(self, stack: Stack) -> int:
         """The same on every rank, as in a trace."""

@@ -10,18 +10,21 @@ OUTPUT = (
     "node3:6121:6189 [1] NCCL INFO AllReduce: opCount 4f2 sendbuff 0x7f31c0 recvbuff 0x7f31c0"
     " count 262144 datatype 9 op 0 root 0 comm 0x51e0aa70 [nranks=5] stream 0x50e0aa70\n"
 )
-NOISE = "[rank1]: WARNING: retrying after a read error\n"
+NOISE = "[rank1]: WARNING: retrying after a ConnectionError\n"
 MESSAGES = "Watchdog caught|Traceback|Error:|exitcode|NCCL WARN|last enqueued"
 
 
 def measure(scratch):
     log = scratch / "job.log"
-    for megabytes, noise, what in ((1000, "", "1 GB"), (100, NOISE, "100 MB, with many warnings,")):
+    for megabytes, noise, what in (
+        (1000, "", "1 GB of log"),
+        (100, NOISE, "100 MB with an error every 100 kB"),
+    ):
         with log.open("w") as file:
-            block = OUTPUT * (10**4 // len(OUTPUT)) + noise
+            block = OUTPUT * (10**5 // len(OUTPUT)) + noise
             file.writelines([block] * (megabytes * 10**6 // len(block)))
             file.write(HANG.read_text())
         ours = seconds([TOOLS / "ncclwatch", "analyze", log], "rank 0 held up")
         theirs = seconds(["grep", "-cE", MESSAGES, log], "")
         peer = f"`grep -cE`: {theirs:.2f} s, so {ours / theirs:.1f}x slower"
-        yield f"`analyze`, {what} of log", f"{ours:.1f} s", peer
+        yield f"`analyze`, {what}", f"{ours:.1f} s", peer

@@ -4,17 +4,19 @@ import math
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Stack, frame_at
 from ncclwatch.model.groups import LARGEST_WORLD
-from ncclwatch.model.ops import Op, op_named
+from ncclwatch.model.ops import OPS, Op, op_named
 from ncclwatch.sources.sketch import dtype_code
 
 NAME = re.compile(r"(?:(\w+):)?(\w*)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?")
 LARGEST_NUMBER = 1 << 62
-Sites = dict[object, Stack]
+LINE = itemgetter("line")
+Sites = dict[tuple[int, ...], tuple[object, Stack]]
 
 
 @dataclass(slots=True)
@@ -77,47 +79,57 @@ def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
 
 
 def _entry(raw: dict[str, Any], place: int, dump: Dump, stacks: Sites) -> Entry:
-    backend, name, peer = _parse_name(raw.get("profiling_name", ""))
-    group, description = raw.get("process_group") or (raw.get("pg_id", 0), "")
+    get = raw.get
+    sizes = get("input_sizes")
+    backend, op, peer, is_coalesced = _parse_name(get("profiling_name", ""))
+    group, description = get("process_group") or (get("pg_id", 0), "")
     group = str(group) if isinstance(group, int) else _text(group)
     if group not in dump.timeouts:
-        dump.timeouts[group] = _number(raw.get("timeout_ms")) / 1000
+        dump.timeouts[group] = _number(get("timeout_ms")) / 1000
         dump.descriptions[group] = _text(description) or dump.descriptions.get(group, "")
-        dump.status_ids[group] = _number(raw.get("pg_id"))
-    seq = _number(raw.get("collective_seq_id", raw.get("seq_id")))
-    if backend == "gloo" and _number(raw.get("op_id")) > seq:
+        dump.status_ids[group] = _number(get("pg_id"))
+        dump.has_one_counter |= "seq_id" in raw
+    seq = _number(get("collective_seq_id") or get("seq_id"))
+    if backend == "gloo" and (get("op_id") or 0) > seq:
         dump.hides_transfers = True
-    dump.has_one_counter |= "seq_id" in raw
-    frames = tuple((f["filename"], f["name"], f["line"]) for f in raw.get("frames") or ())
-    if frames not in stacks:
-        stacks[frames] = tuple(
-            frame_at(_text(f), _text(n), _number(at)) for f, n, at in frames[::-1]
-        )
-    closes_batch = name.endswith("coalesced") and not raw.get("input_sizes")
+    closes_batch = is_coalesced and not sizes
     return Entry(
-        record_id=_number(raw.get("record_id", place)),
+        record_id=_number(get("record_id", place)),
         group=group,
         backend=backend,
-        op=op_named("" if closes_batch else name.removesuffix("_oop")),
+        op=OPS[0] if closes_batch else op,
         peer=peer,
         seq=seq,
-        p2p_seq=_number(raw.get("p2p_seq_id")),
-        numel_in=_numel(raw.get("input_sizes")),
-        numel_out=_numel(raw.get("output_sizes")),
-        dtype=dtype_code(_text(next(iter(raw.get("input_dtypes") or ()), ""))),
-        created_ns=_number(raw.get("time_created_ns")),
-        stack=stacks[frames],
+        p2p_seq=_number(get("p2p_seq_id")),
+        numel_in=_numel(sizes),
+        numel_out=_numel(get("output_sizes")),
+        dtype=dtype_code((get("input_dtypes") or [""])[0]),
+        created_ns=_number(get("time_created_ns")),
+        stack=_stack(get("frames") or [], stacks),
         closes_batch=closes_batch,
         # Gloo never changes the state, and retires a call that timed out too.
-        is_over=bool(raw.get("retired")) if backend == "gloo" else raw.get("state") == "completed",
+        is_over=bool(get("retired")) if backend == "gloo" else get("state") == "completed",
     )
 
 
+def _stack(frames: list[dict[str, Any]], stacks: Sites) -> Stack:
+    """Line numbers find a stack that was seen before, and one comparison confirms it."""
+    lines = tuple(map(LINE, frames))
+    known = stacks.get(lines)
+    if known is None or known[0] != frames:
+        built = (
+            frame_at(_text(f["filename"]), _text(f["name"]), _number(f["line"])) for f in frames
+        )
+        known = stacks[lines] = frames, tuple(built)[::-1]
+    return known[1]
+
+
 @lru_cache(maxsize=4096)
-def _parse_name(text: str) -> tuple[str, str, int | None]:
+def _parse_name(text: str) -> tuple[str, Op, int | None, bool]:
     match = NAME.match(text)
     assert match is not None
-    return match[1] or "nccl", match[2], int(match[4]) if match[4] else None
+    peer = int(match[4]) if match[4] else None
+    return match[1] or "nccl", op_named(match[2]), peer, match[2].endswith("coalesced")
 
 
 @lru_cache(maxsize=4096)
@@ -135,8 +147,12 @@ def _text(value: object) -> str:
 
 
 def _number(value: Any) -> int:
-    return min(max(int(value or 0), 0), LARGEST_NUMBER)
+    number = int(value or 0)
+    return number if 0 <= number < LARGEST_NUMBER else 0
 
 
 def _numel(sizes: Any) -> int:
-    return _number(sum(math.prod(map(int, size[:16])) for size in sizes or ()))
+    total = 0
+    for size in sizes or ():
+        total += math.prod(map(int, size[:16]))
+    return _number(total)

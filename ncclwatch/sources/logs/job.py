@@ -96,7 +96,8 @@ class Layout:
             was_killed = self.attempt.killed_pids and self.attempt.is_over
             return Ending(died_at=FAILED_AT + 6, exit_code=-signal.SIGTERM) if was_killed else None
         is_own = not said.works and self._came_first(said.exit)
-        return Ending(died_at=self.long_before if is_own else FAILED_AT + 6, exit_code=code)
+        cleaned_up_at = FAILED_AT + (9 if code == -signal.SIGKILL else 6)
+        return Ending(died_at=self.long_before if is_own else cleaned_up_at, exit_code=code)
 
     def _came_first(self, end: Exit) -> bool:
         """Of a rank that ended without a word."""

@@ -1,11 +1,12 @@
 """Read one log file into the facts of its newest attempt."""
 
 import re
+from collections.abc import Iterator
 from typing import IO
 
 from ncclwatch.sources.logs import backends, launchers  # noqa: F401  # they fill the table
 from ncclwatch.sources.logs.attempts import Journal
-from ncclwatch.sources.logs.blocks import blocks
+from ncclwatch.sources.logs.blocks import Block, blocks
 from ncclwatch.sources.logs.facts import Attempt
 from ncclwatch.sources.logs.formats import MESSAGES
 from ncclwatch.sources.logs.lines import lines_of
@@ -21,7 +22,7 @@ OUR_REPORT = "ncclwatch: "
 def read_log(file: IO[str], name: str, is_alone: bool, notices: list[str]) -> Attempt:
     journal, writer = Journal(name), Speaker().stream if is_alone else _writer(name)
     tracebacks, our_line = Tracebacks(journal), -9
-    for line in lines_of(blocks(file)):
+    for line in lines_of(_counting(blocks(file), journal)):
         indented = line.text.startswith("  ") and line.speaker.rank is None
         if line.text.startswith(OUR_REPORT) or (indented and line.number <= our_line + 3):
             our_line = line.number + len(line.seams)
@@ -32,7 +33,6 @@ def read_log(file: IO[str], name: str, is_alone: bool, notices: list[str]) -> At
         for pattern, reader in MESSAGES:
             for match in pattern.finditer(line.text):
                 reader(journal, line, match)
-        journal.now.last_line = line.number
         if line.speaker.rank is not None or line.speaker.stream[0] in ("mpi", "tee", "file"):
             journal.now.of(line.speaker)
             journal.now.is_recognized |= line.speaker.rank is not None
@@ -42,6 +42,12 @@ def read_log(file: IO[str], name: str, is_alone: bool, notices: list[str]) -> At
     if writer[0]:
         attempt.of(Speaker(None, writer))
     return attempt
+
+
+def _counting(stream: Iterator[Block], journal: Journal) -> Iterator[Block]:
+    for block in stream:
+        yield block
+        journal.now.last_line = block.first_line
 
 
 def _writer(name: str) -> tuple[str, str]:

@@ -73,10 +73,9 @@ class Tracebacks:
             self._read_frames(draft, text)
         if found := self._exception(line, draft):
             self._close(line, draft, found)
-        elif draft.last and line.number <= draft.detail_until:
+        elif draft.last and line.number <= draft.detail_until and "NCCL" in draft.last.text:
             # NCCL gives the cause some lines on. After other errors, those lines are not theirs.
-            if "NCCL" in draft.last.text:
-                draft.last.text = f"{draft.last.text}\n{text}"[:LONGEST_ERROR]
+            draft.last.text = f"{draft.last.text}\n{text}"[:LONGEST_ERROR]
         if spawned := SPAWNED.search(text):
             draft.owner = Speaker(int(spawned[1]))
         elif re.search(r"traceback\s*:\s*$", text) and self.journal.table_rank is not None:

@@ -8,6 +8,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from ncclwatch.sources.logs.blocks import Block
 from ncclwatch.sources.logs.prefixes import MOST_PREFIXES, OWN_RANK, Speaker, layers
@@ -45,7 +46,7 @@ def unwrapped(blocks: Iterable[Block]) -> Iterator[Joined]:
         lines = [layers(line, Speaker()) for line in plain]
         # Under each number of prefixes, with and without the colour codes.
         measures = [
-            (depth, lengths, _widths(lengths))
+            (depth, lengths, _widths(lengths) | _cuts_in_words(lengths, lines))
             for depth in range(min(max(map(len, lines)), MOST_PREFIXES))
             for lengths in _lengths(lines, raw, depth)
         ]
@@ -93,3 +94,14 @@ def _widths(lengths: list[int]) -> set[int]:
     least = max(NARROWEST, ranked[: max(6, len(ranked) // 5) + 1][-1])
     longest = Counter(length for length in ranked if length >= least)
     return {*list(longest)[:1], *(length for length, count in longest.most_common(2) if count > 1)}
+
+
+def _cuts_in_words(lengths: list[int], lines: list[Layers]) -> set[int]:
+    """Lengths at which different lines break in mid-word, in a log that is wrapped only in part."""
+    breaks = {
+        (length, line[-1][1][-8:])
+        for length, (line, following) in zip(lengths, pairwise(lines), strict=False)
+        if line[-1][1][-1:].isalpha() and following[-1][1][:1].islower()
+    }
+    counts = Counter(length for length, _ in breaks if length >= NARROWEST)
+    return {length for length, count in counts.most_common(1) if count > 2}
