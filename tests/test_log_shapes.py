@@ -158,6 +158,43 @@ SHAPES = {
         "crash",
         [],
     ),
+    "a kill that is reported before the timeouts": (
+        "srun: error: n0: task 3: Out Of Memory\n" + timeouts([0, 1, 2], 4),
+        "crash",
+        [3],
+    ),
+    "the other node's report comes first": (
+        torchrun(5, -9, [4, 6, 7], base=4) + timeouts([0, 1, 3], 8) + torchrun(0, -6, [1, 2, 3]),
+        "crash",
+        [5],
+    ),
+    "an error of a cancelled job": (
+        "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2027-01-04T10:00:00 ***\n"
+        + traceback("OSError: interrupted", "[rank1]: ")
+        + torchrun(1, 1, [0]),
+        "unknown",
+        [],
+    ),
+    "spawn on the second node": (
+        "n1:50:60 [0] NCCL INFO comm 0x5 rank 8 nranks 16 cudaDev 0 - Init COMPLETE\n"
+        "-- Process 1 terminated with the following error:\n" + traceback("ValueError: bad"),
+        "crash",
+        [9],
+    ),
+    "Lightning": ("[rank: 2] Child process with PID 5 terminated with code -9. F", "crash", [2]),
+    "only the store is gone": (STORE_GONE.format(8) + STORE_GONE.format(9), "unknown", []),
+    "a garbled size": (
+        traceback("torch.OutOfMemoryError: Tried to allocate more than 1EB memory.", "[rank1]: "),
+        "mismatch",
+        [],
+    ),
+    "a restart that ended well": (
+        traceback("OSError: x", "[rank1]: ")
+        + torchrun(1, 1, [0])
+        + "I0104 11:00:00.0 7 api.py:879] [default] worker group successfully finished.\n",
+        "healthy",
+        [],
+    ),
     "an exception that Python ignored": (
         "NCCL version 2.21.5\nException ignored in: <function f>\n" + traceback("TypeError: x"),
         "healthy",

@@ -143,7 +143,7 @@ def test_the_launchers_root_cause_is_corrected():
 def test_the_last_attempt_counts(analyze, first, last):
     verdict = analyze(text_of(first).replace("ran for 1800", "ran for 1801") + text_of(last))
     assert answer(verdict) == expected(last)
-    assert "last attempt" in verdict.notices[0]
+    assert "last attempt" in verdict.notices[-1]
 
 
 def test_files_folders_gzip_and_standard_input(tmp_path):

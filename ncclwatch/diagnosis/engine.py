@@ -138,7 +138,7 @@ class Case:
     def _hang(self) -> Verdict | None:
         exited = find_exited(self.fallen, self.failures)
         proof = find_deadlock(self.blocked)
-        deadlock = proof if proof and proof.proven else find_deadlock(self.stalled)
+        deadlock = proof if proof and proof.confidence == "high" else find_deadlock(self.stalled)
         straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
         found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
         if not found:

@@ -65,8 +65,14 @@ def _was_singled_out(job: Job, killed: list[Failure], failures: list[Failure]) -
     """Unlike a job that a user, a scheduler or its launcher ended as a whole."""
     first, ranks = killed[0], {failure.rank for failure in killed}
     ending, others = first.ending, [rank for n, rank in job.ranks.items() if n not in ranks]
-    if ending is None or ending.exception or not others:
+    if ending is None or ending.exception:
         return False
+    if not others:  # a launcher's report may name only the first to die
+        return (
+            job.ranks[first.rank].source == "log"
+            and len(killed) == 1
+            and ending.exit_code == -signal.SIGKILL
+        )
     # Only one host's clock is fine enough to tell who was first.
     here = (f for f in failures if job.ranks[f.rank].host == job.ranks[first.rank].host)
     late_by = first.at - next(here).at

@@ -47,6 +47,24 @@ KNOWN_ERRORS = {
         "Restart the process or the notebook's kernel, then run with CUDA_LAUNCH_BLOCKING=1 to find"
         " the real line.",
     ),
+    "garbled size": KnownError(
+        r"allocate more than 1EB",
+        "mismatch",
+        "An object collective read garbage as a size, because a peer was in another call.",
+        "Make the same calls in the same order on every rank.",
+    ),
+    "killed": KnownError(
+        r"^SIGKILL:",
+        "crash",
+        "SIGKILL most often means that the host ran out of memory.",
+        "See `dmesg -T` or the job's accounting. Use fewer loader workers, or ask for more memory.",
+    ),
+    "node": KnownError(
+        r"^Node failure:",
+        "crash",
+        "The scheduler lost a node.",
+        "Run again without that node, and report it to the cluster's operators.",
+    ),
     "cuda memory": KnownError(
         r"(CUDA|HIP) (error: |failure \d* ')?out of memory|torch\.(cuda\.)?OutOfMemoryError"
         r"|CUBLAS_STATUS_ALLOC_FAILED",

@@ -8,7 +8,8 @@ from ncclwatch.sources.logs.lines import Line
 from ncclwatch.sources.logs.prefixes import Speaker
 
 HEADER = re.compile(r"^\s*\[?[EWF]\d{0,4} [\d:. ]{0,40}[\w./-]{1,200}:\d+\] ")
-LONGEST_QUOTE = 300
+ENDED_FROM_OUTSIDE = re.compile(r"killed\s*by\s*signal:\s*(Terminated|Interrupt|Hangup)")
+LONGEST_QUOTE, MOST_UNLABELLED = 300, 4096
 
 
 class Journal:
@@ -18,7 +19,7 @@ class Journal:
         self.name, self.now = name, Attempt()
         self.before: Attempt | None = None
         self.earlier_failure: Quote | None = None
-        self.root_cause_follows = False
+        self.was_started = self.root_cause_follows = False
         self.table_rank: int | None = None
         self.table_host = ""
 
@@ -30,24 +31,22 @@ class Journal:
     def started(self, by_launcher: bool = False) -> None:
         if self.now.is_fatal or (by_launcher and self.now.failed_at):
             self._turn_page()
+            self.was_started = True
 
     def add_work(self, speaker: Speaker, work: Work) -> None:
-        identity = (work.group_rank, work.seq, work.op, work.seconds)
-        known = (
-            self.now.of(one).works
-            for one in {speaker, Speaker(work.group_rank)} & self.now.said.keys()
-        )
-        if any(
-            (w.group_rank, w.seq, w.op, w.seconds) == identity for works in known for w in works
-        ):
+        speakers = {speaker, Speaker(work.group_rank)} & self.now.said.keys()
+        if any(work.identity == known.identity for s in speakers for known in self.now.of(s).works):
             return  # torch repeats it on the way down
         self._failed(work.quote, is_fatal=True)
-        if len(works := self.now.of(speaker).works) < MOST_OF_A_SPEAKER * (
-            1 if speaker.rank else 64
-        ):
+        works = self.now.of(speaker).works
+        # With no prefix, the lines of every rank have one speaker.
+        if len(works) < (MOST_UNLABELLED if speaker.rank is None else MOST_OF_A_SPEAKER):
             works.append(work)
 
     def add_error(self, speaker: Speaker, error: Error, may_be_new: bool = True) -> None:
+        if self.now.was_cancelled or ENDED_FROM_OUTSIDE.search(error.text):
+            self.ended(error.quote)  # what a cancelled job raises says nothing
+            return
         self._failed(error.quote, is_fatal=False, may_be_new=may_be_new)
         errors = self.now.of(speaker).errors
         # The latest stay, since a job that went on has got over the others.
@@ -55,6 +54,8 @@ class Journal:
 
     def add_exit(self, speaker: Speaker, exit: Exit) -> None:
         self.ended(exit.quote)
+        if self.now.was_cancelled:
+            return
         said = self.now.of(speaker)
         said.exit = exit if exit.is_first or said.exit is None else said.exit
 
@@ -75,17 +76,31 @@ class Journal:
         self.now.is_recognized = True
 
     def _turn_page(self) -> None:
-        before, now = self.before, self.now
-        if before and _ranks(before) and _ranks(now) and not _ranks(before) & _ranks(now):
-            before.absorb(now)
+        if self.before and self._goes_on(self.before):
+            self.before.absorb(self.now)
         else:
-            self.earlier_failure = (before and before.failed_at) or self.earlier_failure
-            self.before = now
-        self.now = Attempt()
+            self.earlier_failure = (self.before and self.before.failed_at) or self.earlier_failure
+            self.before = self.now
+        self.now, self.was_started = Attempt(), False
+
+    def _goes_on(self, before: Attempt) -> bool:
+        """One node's report of its end is often followed by the errors of the other nodes."""
+        if self.was_started:
+            ours, theirs = (
+                self.now.ranks | _failed_ranks(self.now),
+                before.ranks | _failed_ranks(before),
+            )
+            return bool(ours and theirs) and ours.isdisjoint(theirs)
+        ours, theirs = _failed_ranks(self.now), _failed_ranks(before)
+        raised = (any(said.errors for said in one.said.values()) for one in (before, self.now))
+        return ours.isdisjoint(theirs) and bool(ours or not all(raised))
 
 
-def _ranks(attempt: Attempt) -> set[int]:
-    works = (
-        w for speaker, said in attempt.said.items() if speaker.rank is None for w in said.works
-    )
-    return attempt.ranks | {work.group_rank for work in works}
+def _failed_ranks(attempt: Attempt) -> set[int]:
+    ranks: set[int] = set()
+    for speaker, said in attempt.said.items():
+        if speaker.rank is None:
+            ranks.update(work.group_rank for work in said.works)
+        elif said.works or said.errors or said.exit:
+            ranks.add(speaker.rank)
+    return ranks

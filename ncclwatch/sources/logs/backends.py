@@ -9,6 +9,7 @@ from ncclwatch.model.known_errors import recognize
 from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.facts import (
     MOST_OF_A_SPEAKER,
+    MOST_SPEAKERS,
     STUCK_WATCHDOG,
     Counters,
     Error,
@@ -160,6 +161,15 @@ def aborted(journal: Journal, line: Line, match: Match[str]) -> None:
         journal.add_error(line.speaker, Error(journal.quote(line), match["text"]), may_be_new=False)
 
 
+@message(
+    r"Failed to check the .should dump. flag|TCPStore check for dump key|Failed to recv, got 0"
+)
+def store_lost(journal: Journal, line: Line, match: Match[str]) -> None:
+    """Also printed by ranks that outlive the store's host at the end of a good run."""
+    journal.now.lost_store_at = journal.now.lost_store_at or journal.quote(line)
+    journal.now.is_recognized = True
+
+
 @message(r"NCCL WARN (?P<text>.{1,2000})")
 def nccl_warning(journal: Journal, line: Line, match: Match[str]) -> None:
     """Most are harmless, and none ends a rank. One may explain an error that does."""
@@ -169,7 +179,7 @@ def nccl_warning(journal: Journal, line: Line, match: Match[str]) -> None:
 
 
 @message(
-    r"rank # nranks (?P<size>#) cudaDev[^-]{0,200}(?P<init>- Init)?"
+    r"rank (?P<rank>#) nranks (?P<size>#) cudaDev[^-]{0,200}(?P<init>- Init)?"
     r"|MEMBER: #/(?P<members>#)|store_based_barrier_key:1 with (?P<nodes>#) nodes"
     r"|\[Gloo\] Rank # is connected to (?P<peers>#) peer"
 )
@@ -178,6 +188,9 @@ def joined(journal: Journal, line: Line, match: Match[str]) -> None:
         journal.started()
     size = int(match["size"] or match["members"] or match["nodes"] or int(match["peers"]) + 1)
     journal.now.world_size = max(journal.now.world_size, size)
+    if match["rank"] and len(first := journal.now.first_ranks) < MOST_SPEAKERS:
+        key = size, line.text.partition(":")[0][-80:]
+        first[key] = min(first.get(key, size), int(match["rank"]))
     journal.now.is_recognized = True
 
 

@@ -8,7 +8,7 @@ CHUNK_CHARACTERS, CONTEXT = 1 << 16, 1 << 11
 KEYWORDS = (
     *("Error", "error:", "Exception", "Traceback", 'File "', "ProcessGroup", "NCCL WARN"),
     *("cudaDev", "[Gloo]", "MEMBER", "store_based", "world_size", "OMP_NUM", "launch.py"),
-    *("exitcode", " signal", "terminated", "worker died"),
+    *("exitcode", " signal", "terminated", "worker died", "successfully"),
 )
 
 

@@ -36,6 +36,10 @@ class Work:
     seconds: float | None = None
     stack: Stack = ()
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.group_rank, self.seq, self.op, self.seconds
+
 
 class Counters(NamedTuple):
     quote: Quote
@@ -88,12 +92,14 @@ class Attempt:
     named_absent: dict[int, Quote] = field(default_factory=dict)
     killed_pids: set[tuple[object, int]] = field(default_factory=set)  # by torchrun, or before it
     node_bases: set[int] = field(default_factory=set)  # the first rank of each node seen
+    first_ranks: dict[tuple[int, str], int] = field(default_factory=dict)  # by group size and host
     warnings: list[Error] = field(default_factory=list)  # known errors that end no rank
     launcher_blames: int | None = None
     has_node_launcher: bool = False  # so a scheduler's task is a node, not a rank
     is_folded: bool = False  # Ray has hidden lines that looked alike
     is_recognized: bool = False
     failed_at: Quote | None = None
+    lost_store_at: Quote | None = None
     is_fatal: bool = False
     is_over: bool = False
     was_cancelled: bool = False
@@ -103,6 +109,12 @@ class Attempt:
         if speaker not in self.said and len(self.said) >= MOST_SPEAKERS:
             return Said()
         return self.said.setdefault(speaker, Said())
+
+    @property
+    def bases(self) -> set[int]:
+        """The first rank of each node in the log. None are known if it is empty."""
+        world = max((size for size, _ in self.first_ranks), default=0)
+        return self.node_bases or {r for (size, _), r in self.first_ranks.items() if size == world}
 
     @property
     def ranks(self) -> set[int]:
@@ -131,9 +143,10 @@ class Attempt:
         self.last_line = other.last_line
         self.warnings = (self.warnings + other.warnings)[:MOST_OF_A_SPEAKER]
         self.failed_at = self.failed_at or other.failed_at
+        self.lost_store_at = self.lost_store_at or other.lost_store_at
         if self.launcher_blames is None:
             self.launcher_blames = other.launcher_blames
-        for name in ("named_absent", "killed_pids", "node_bases"):
+        for name in ("named_absent", "killed_pids", "node_bases", "first_ranks"):
             getattr(self, name).update(getattr(other, name))
         for name in (name for name, value in vars(other).items() if value is True):
             setattr(self, name, True)

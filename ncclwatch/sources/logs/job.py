@@ -46,14 +46,22 @@ class Layout:
         job = Job(max(self.waits.world_size, max(numbers, default=-1) + 1), ranks)
         job.launcher_blames = self.attempt.launcher_blames
         errors = self.rest.errors + self.attempt.warnings * bool(self.attempt.failed_at)
-        if self.rest.exit and self.rest.exit.code not in (*ASKED_TO_END, -signal.SIGABRT):
-            ending = Ending(exit_code=self.rest.exit.code)
-            if self.rest.exit.code < 0 and not self.first_timeout:
-                errors.append(Error(self.rest.exit.quote, f"A process {ending.describe()}"))
+        end = self.rest.exit
+        if end and end.code < 0 and end.code not in (*ASKED_TO_END, -signal.SIGABRT):
+            name = Ending(exit_code=end.code).describe().removeprefix("was killed by ")
+            errors += [Error(end.quote, f"{name}: it left no traceback")] * (
+                not self.has_other_cause
+            )
         job.unowned = sorted(map(self._raised, errors), key=lambda raised: raised.at)
         job.quotes = [*(work.quote for work in self.rest.works[:1])]
-        job.quotes += filter(None, [self.attempt.failed_at])
-        job.has_failed = self.attempt.is_fatal or bool(errors)
+        job.quotes += filter(None, [self.attempt.failed_at, self.attempt.lost_store_at])
+        job.has_failed = bool(self.attempt.is_fatal or errors or self.attempt.lost_store_at)
+        if self.attempt.lost_store_at and not self.attempt.failed_at:
+            job.notices.append("The store's host, usually rank 0's node, went away. Read its log.")
+        if self.first_timeout and not self.waits.is_size_stated:
+            job.notices.append(
+                "The log states no world size, so other nodes may be missing from it."
+            )
         if self.survived:
             job.notices.append(f"The job went on after the traceback at {self.survived}.")
         if self.attempt.is_folded:

@@ -23,6 +23,22 @@ def _code(match: Match[str]) -> int:
     return CODES["".join(found["signal"].split())] if found.get("signal") else int(found["code"])
 
 
+def _local(rank: str) -> Speaker:
+    return Speaker(None, ("tee", rank))
+
+
+@message(r"worker group successfully finished")
+def recovered(journal: Journal, line: Line, match: Match[str]) -> None:
+    journal.started()
+    journal.now.is_recognized = True
+
+
+@message(r"Node failure on (?P<host>[\w.-]{1,80})")
+def node_failure(journal: Journal, line: Line, match: Match[str]) -> None:
+    journal.now.warnings[:] = [Error(journal.quote(line), f"Node failure: on {match['host']}")]
+    journal.ended(journal.quote(line))
+
+
 @message(r"Setting OMP_NUM_THREADS environment|WORLD INFO DICT|Starting elastic_operator")
 def launch(journal: Journal, line: Line, match: Match[str]) -> None:
     journal.started(by_launcher=True)
@@ -41,7 +57,7 @@ def deepspeed_node(journal: Journal, line: Line, match: Match[str]) -> None:
 
 @message(
     r"Sending process (?P<pid>#) closing signal|Killing subprocess (?P<child>#)"
-    r"|failed \(exitcode: -?#\) local_rank: # \(pid: (?P<failed>#)\)"
+    r"|failed \(exitcode: (?P<code>-?#)\) local_rank: (?P<local>#) \(pid: (?P<failed>#)\)"
     r"|Terminating process (?P<spawned>#) via"
 )
 def cleaned_up(journal: Journal, line: Line, match: Match[str]) -> None:
@@ -50,6 +66,8 @@ def cleaned_up(journal: Journal, line: Line, match: Match[str]) -> None:
     if len(journal.now.killed_pids) < MOST_SPEAKERS:
         pid = int(match[match.lastgroup or 0])
         journal.now.killed_pids.add(((journal.name, line.speaker.stream), pid))
+    if match["failed"] and _code(match) < 0:  # in case the log stops before the table
+        journal.add_exit(_local(match["local"]), Exit(journal.quote(line), _code(match), True))
 
 
 @message(
@@ -107,13 +125,12 @@ def mpirun_exit(journal: Journal, line: Line, match: Match[str]) -> None:
 
 
 @message(r"\[rank: (?P<rank>#)\] Child process with PID # terminated with code (?P<code>-?#)")
-def lightning_exit(journal: Journal, line: Line, match: Match[str]) -> None:
-    _first_exit(journal, line, int(match["rank"]), _code(match))
-
-
 @message(rf"process (?P<rank>#) terminated with (?:signal {SIGNAL}|exit code (?P<code>#))")
-def spawn_exit(journal: Journal, line: Line, match: Match[str]) -> None:
-    _first_exit(journal, line, int(match["rank"]), _code(match))
+def child_exit(journal: Journal, line: Line, match: Match[str]) -> None:
+    """Lightning and `mp.spawn` count their own children."""
+    journal.add_exit(_local(match["rank"]), Exit(journal.quote(line), _code(match), True))
+    if not any(journal.now.bases) and journal.now.launcher_blames is None:
+        journal.now.launcher_blames = int(match["rank"])
 
 
 def _first_exit(journal: Journal, line: Line, rank: int, code: int) -> None:
@@ -159,4 +176,4 @@ def rejected_argument(journal: Journal, line: Line, match: Match[str]) -> None:
     seams = (seam for seam in line.seams if seam > match.start("local"))
     local = line.text[match.start("local") : min(match.end(), next(seams, match.end()))]
     error = Error(journal.quote(line), f"SystemExit: {match[0]}", origin=Origin.FATAL)
-    journal.add_error(Speaker(None, ("tee", local)), error)
+    journal.add_error(_local(local), error)

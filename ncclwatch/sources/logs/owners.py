@@ -8,6 +8,8 @@ from ncclwatch.model.symptoms import is_echo
 from ncclwatch.sources.logs.facts import Attempt, Said
 from ncclwatch.sources.logs.prefixes import Speaker
 
+LARGEST_NODE = 8
+
 
 def by_rank(attempt: Attempt) -> tuple[dict[int, Said], Said]:
     """What each rank said, and the rest."""
@@ -16,9 +18,9 @@ def by_rank(attempt: Attempt) -> tuple[dict[int, Said], Said]:
         if speaker.rank is not None and speaker.stream[0]:
             seen_as[speaker.stream].add(speaker.rank)
     ranks: dict[int, Said] = defaultdict(Said)
-    rest = Said()
+    rest, base = Said(), only_base(attempt)
     for speaker, said in attempt.said.items():
-        if (rank := _rank_of(speaker, seen_as, attempt)) is not None:
+        if (rank := _rank_of(speaker, seen_as, attempt, base)) is not None:
             by_launcher = [error for error in said.errors if error.origin is Origin.LAUNCHER]
             rest.errors += by_launcher
             ranks[rank].absorb(
@@ -32,8 +34,16 @@ def by_rank(attempt: Attempt) -> tuple[dict[int, Said], Said]:
     return dict(sorted(ranks.items())), rest
 
 
+def only_base(attempt: Attempt) -> int | None:
+    """What to add to a local rank, if the log is of one node."""
+    if bases := attempt.bases:
+        return min(bases) if len(bases) == 1 else None
+    on_the_node = len(attempt.killed_pids) or LARGEST_NODE
+    return 0 if min(attempt.ranks, default=0) < on_the_node else None
+
+
 def _rank_of(
-    speaker: Speaker, seen_as: dict[tuple[str, str], set[int]], attempt: Attempt
+    speaker: Speaker, seen_as: dict[tuple[str, str], set[int]], attempt: Attempt, base: int | None
 ) -> int | None:
     (kind, label), known = speaker.stream, seen_as.get(speaker.stream, set())
     if speaker.rank is not None:
@@ -43,16 +53,14 @@ def _rank_of(
     if known and kind in ("task", "mpi", "tee", "pid", "file"):
         return min(known) if len(known) == 1 else None
     if kind == "tee":
-        return (
-            int(label) + min(attempt.node_bases, default=0) if len(attempt.node_bases) < 2 else None
-        )
+        return None if base is None else base + int(label)
     return int(label) if kind in ("task", "mpi", "file") else None
 
 
 def _place_works(ranks: dict[int, Said], rest: Said) -> None:
     """Without a prefix, a message has only its rank in a group, which may not be the world."""
-    placed = {(w.group_rank, w.seq, w.op, w.seconds) for s in ranks.values() for w in s.works}
-    works = [w for w in rest.works if (w.group_rank, w.seq, w.op, w.seconds) not in placed]
+    placed = {w.identity for s in ranks.values() for w in s.works}
+    works = [w for w in rest.works if w.identity not in placed]
     counters = [one for one in rest.counters if one.group.is_world]
     in_subgroup = len(counters) < len(rest.counters) or any(
         work.group and not work.group.is_world for work in works

@@ -10,7 +10,7 @@ SMALLEST_NODE = 4
 
 def ranks_in_view(attempt: Attempt, spoke: Collection[int]) -> set[int]:
     """Those whose output is known to be in the log."""
-    bases = attempt.node_bases or ({0} if len(attempt.killed_pids) > max(spoke, default=0) else ())
+    bases = attempt.bases or ({0} if len(attempt.killed_pids) > max(spoke, default=0) else ())
     on_a_node = len(attempt.killed_pids) // max(len(bases), 1)
     return {*spoke, *(base + local for base in bases for local in range(on_a_node))}
 

@@ -77,7 +77,7 @@ class Tracebacks:
             # NCCL gives the cause some lines on. After other errors, those lines are not theirs.
             draft.last.text = f"{draft.last.text}\n{text}"[:LONGEST_ERROR]
         if spawned := SPAWNED.search(text):
-            draft.owner = Speaker(int(spawned[1]))
+            draft.owner = Speaker(None, ("tee", spawned[1]))
         elif re.search(r"traceback\s*:\s*$", text) and self.journal.table_rank is not None:
             draft.owner = Speaker(self.journal.table_rank)
 

@@ -32,6 +32,7 @@ class LoggedWaits:
         self.in_view = ranks_in_view(attempt, ranks)
         stated = max(attempt.world_size, *(g.stated_size for g in groups if g.name.is_world), 0)
         self.world_size = max(stated, max({*self.in_view, *attempt.named_absent}, default=-1) + 1)
+        self.is_size_stated = bool(stated)
         is_known = bool(stated or attempt.killed_pids) and not attempt.is_folded
         for group in groups:
             group.members = infer_members(group, self.world_size if is_known else None)

@@ -18,6 +18,7 @@ COLOUR = re.compile(
 )
 # Ends that are complete as they stand.
 COMPLETE = re.compile(r"(?:, in [\w<>.]+|[a-z] [a-z]+\.|version [\d.]+\d|>\))$")
+LAUNCHERS_HEADER = re.compile(r"[EIW]\d{4} \d\d:\d\d:\d\d")
 NARROWEST, LONGEST_LINE = 40, 1 << 17
 # Anything shorter, such as `3: `, turns up by chance at the start of a continuation.
 SURE_PREFIX = 9
@@ -72,7 +73,7 @@ def _continuation(before: Layers, line: Layers, room: list[tuple[int, int]]) -> 
         if depth >= min(len(line), len(before)) or line[depth][0] != before[depth][0]:
             continue
         text = line[depth][1]
-        if not text or len(text) - len(line[-1][1]) >= SURE_PREFIX:
+        if not text or LAUNCHERS_HEADER.match(text) or len(text) - len(line[-1][1]) >= SURE_PREFIX:
             continue
         if spare <= 1:  # a space at the end may have been trimmed
             return " " * spare + text
