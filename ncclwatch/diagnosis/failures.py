@@ -11,7 +11,7 @@ import numpy as np
 from ncclwatch.model.calls import DESTROY
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Job, Rank
-from ncclwatch.model.ops import State
+from ncclwatch.model.ops import OPS, State
 from ncclwatch.model.process import Ending, Origin, Raised
 from ncclwatch.model.symptoms import TIMEOUT, is_about_peers, is_echo
 from ncclwatch.model.verdict import Finding
@@ -110,7 +110,7 @@ def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
         if carried_on_at < failed_at or error[:100] in fatal_error:
             waited = failed_at - issued_at
             limit = waited if TIMEOUT.search(error) and waited >= SHORTEST_LIMIT else None
-            text = f"failed in {name} with {_gist(error)}"
+            text = f"failed in {'a call' if name == OPS[0].name else name} with {_gist(error)}"
             yield Failure(rank.rank, failed_at - offset, text, stack, True, name, limit, error)
 
 

@@ -28,7 +28,7 @@ def describe_unknown(graph: WaitGraph, failures: list[Failure]) -> Verdict | Non
 def _explain_stall(graph: WaitGraph) -> tuple[str, str]:
     waiting = counted(len({wait.rank for wait in graph.stalled}), "rank")
     if any(wait.waiter.rank.source == "log" for wait in graph.stalled):
-        return f"{waiting} timed out, and the log does not show what the others did", COLLECT_LOGS
+        return f"{waiting} waited, and the log does not show for whom", COLLECT_LOGS
     if unseen := set().union(*{wait.unseen for wait in graph.unexplained}):
         return (
             f"{waiting} waited, and there is no current trace of {ranks_named(unseen)}",
