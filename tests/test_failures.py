@@ -71,3 +71,12 @@ def test_a_broken_gpu_is_a_device_fault():
     error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     end(script[1], 5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
     assert answer(script) == ("device", [1])
+
+
+def test_an_unseen_death_that_is_dated_earlier_does_not_beat_a_segfault():
+    script = Script(4).warm_up()
+    for rank in (0, 2):
+        lose_a_peer(script[rank], script.world, 10.5)
+    end(script[3], 3.1, witnessed=False)
+    end(script[1], 3.2, exit_code=-signal.SIGSEGV, witnessed=False)
+    assert answer(script) == ("crash", [1])

@@ -38,6 +38,10 @@ class Failure:
         return self.ending is None or self.ending.witnessed or bool(self.ending.script_ended_at)
 
     @property
+    def ending_is_unexplained(self) -> bool:
+        return self.ending is not None and self.ending.exit_code is None
+
+    @property
     def after_clean_end(self) -> bool:
         """The script ended well, and then something killed the process."""
         ending = self.ending

@@ -16,12 +16,14 @@ ONE_STROKE_SECONDS = 1.0
 def crashes_in(job: Job, failures: list[Failure]) -> list[Failure]:
     """The first failure that was a rank's own, and the same failure on other ranks."""
     own = [failure for failure in first_of_each_rank(failures).values() if not failure.echo]
+    # A death that nobody saw is dated too early, so any failure with a known cause goes before it.
+    own.sort(key=lambda failure: not failure.is_timed_exactly and failure.ending_is_unexplained)
     while own:
         first = own[0]
         alike = [failure for failure in own if _is_alike(failure, first)]
         own = [failure for failure in own if not _is_alike(failure, first)]
         if first.at - failures[0].at > DYING_SECONDS:
-            break
+            continue
         if first.ending is None or not first.ending.from_outside:
             if not _may_be_deliberate_or_provoked(job, first, alike):
                 return alike
