@@ -12,7 +12,7 @@ from ncclwatch.model.wording import ranks_named
 from tests.harness import RunningJob, sidecars_under, until
 
 # Most of a scenario's time is spent waiting for its timeout.
-JOBS_AT_ONCE = 6
+JOBS_AT_ONCE = 7
 # What the report must say, besides the kind and the culprits.
 SAYS = {
     "broadcast": ["blocked on a socket", "generate", "not advancing"],
