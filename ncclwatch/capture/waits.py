@@ -10,9 +10,8 @@ from torch._C._distributed_c10d import Work
 
 from ncclwatch.capture.guard import safely
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
-from ncclwatch.model.ops import Awaited, State
+from ncclwatch.model.ops import LONGEST_OVERLAP, Awaited, State
 
-LONGEST_OVERLAP = 255
 # Unwrapped, because this module is loaded before any hook is in place.
 get_future = Work.get_future
 # The callbacks that a backend's thread still holds.

@@ -52,10 +52,10 @@ def with_remedy(verdict: Verdict, job: Job, failures: list[Failure]) -> Verdict:
     """Put the cause and the remedy of a known error first."""
     of_culprits = [failure for failure in failures if failure.rank in verdict.culprits]
     texts = _first_errors(job, of_culprits or failures)
-    known = next((k for text in texts if (k := recognize(text)) and k.kind == verdict.kind), None)
-    known = known or next(
-        (k for t in texts if (k := recognize(t)) and verdict.kind == "startup"), None
-    )
+    errors = list(filter(None, map(recognize, texts)))
+    fitting = [error for error in errors if error.kind == verdict.kind]
+    # Any error in the launcher itself is a failed start.
+    known = next(iter(fitting or (errors if verdict.kind == "startup" else ())), None)
     if known is None or (verdict.kind == "mismatch" and verdict.advice):
         return verdict
     was_killed = verdict.kind == "crash" and of_culprits and not of_culprits[0].exception

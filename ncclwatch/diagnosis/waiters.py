@@ -7,13 +7,13 @@ from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import own_frames
+from ncclwatch.model.groups import WORLD_LABEL
 from ncclwatch.model.ops import OPS
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Part
 from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
 
 LONGEST_CHAIN_SHOWN = 6
-WORLD_LABEL = "default_pg"
 
 
 def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> list[Finding]:

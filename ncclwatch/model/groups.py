@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 LARGEST_WORLD = 1 << 20
+WORLD_LABEL = "default_pg"
 
 
 class Progress(Enum):

@@ -156,12 +156,13 @@ KNOWN_ERRORS = {
         " check the firewall.",
     ),
 }
-PATTERNS = {
-    re.compile(error.pattern.replace(" ?", " ").replace(" ", r"\s*"), re.I | re.S): error
-    for error in KNOWN_ERRORS.values()
-}
 
 
 @lru_cache(maxsize=256)
 def recognize(text: str | None) -> KnownError | None:
-    return next((error for pattern, error in PATTERNS.items() if pattern.search(text or "")), None)
+    """The patterns are compiled on first use, since every rank imports this module."""
+    for error in KNOWN_ERRORS.values():
+        loose = error.pattern.replace(" ?", " ").replace(" ", r"\s*")
+        if re.search(loose, text or "", re.I | re.S):
+            return error
+    return None

@@ -73,6 +73,8 @@ SHARED_SIZE = {
 }
 
 NO_PEER = -1
+# A record has one byte for the calls between a call and its wait.
+LONGEST_OVERLAP = 255
 
 
 class State(IntEnum):

@@ -14,6 +14,8 @@ def merged(jobs: list[Job]) -> Job:
         return source == "log" and not job.has_failed, BEST_FIRST.index(source)
 
     best, *others = sorted(jobs, key=merit)
+    if not others:
+        return best
     issued = (rank.records["issued_ns"].max(initial=0) for rank in best.ranks.values())
     # The sources share no clock, so what is added counts as just after the job's last call.
     stopped_at = int(max(issued, default=0)) / NS + 0.001

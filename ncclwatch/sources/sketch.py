@@ -10,6 +10,7 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
 from ncclwatch.model.job import NS, RECORD, Rank, Source
 from ncclwatch.model.ops import DTYPES, NO_PEER, OP_CODES, Awaited, Op, State
+from ncclwatch.model.process import MAIN_THREAD
 
 # An id with no note behind it, so that an all-to-all is not taken to be an even one.
 UNKNOWN_SPLITS = 1
@@ -77,6 +78,6 @@ class Sketch:
             "host": "",
             "pid": 0,
             "started_at": 0.0,
-            "threads": {0: "MainThread"},
+            "threads": {0: MAIN_THREAD},
         }
         return Rank(rank=number, source=source, **unknown | times | self.evidence() | fields)

@@ -21,8 +21,10 @@ LIVE_SECONDS = 10
 
 def jobs_of_runs(runs: list[Run], problems: list[str]) -> Iterator[Job]:
     """One of what the ranks recorded, and one of what `attach` saw of them."""
-    for attached in (False, True):
-        chosen = [run for run in runs if run.is_attached() == attached]
+    by_kind: dict[bool, list[Run]] = {False: [], True: []}
+    for run in runs:
+        by_kind[run.is_attached()].append(run)
+    for attached, chosen in by_kind.items():
         job = build_job((named for run in chosen for named in _snapshots(run, problems)), problems)
         if job is not None:
             job.notices = _gaps(job)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.groups import WORLD_LABEL, Group, Membership, Progress
 from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import Awaited, Role, State
 from ncclwatch.sources.dumps.entries import Dump, Entry
@@ -51,7 +51,7 @@ class Lineup:
         listed = dump.members.get(name)
         if (key := (name, id(listed or None))) not in self.groups:
             description = dump.descriptions.get(name) or (
-                "default_pg" if name == "0" else "undefined"
+                WORLD_LABEL if name == "0" else "undefined"
             )
             everyone = range(self.world_size) if name == "0" else self.users[name]
             members = listed or tuple(everyone)

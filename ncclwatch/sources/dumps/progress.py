@@ -3,10 +3,9 @@
 from collections import defaultdict
 from itertools import groupby
 
-from ncclwatch.model.ops import Role
+from ncclwatch.model.ops import LONGEST_OVERLAP, Role
 from ncclwatch.sources.dumps.entries import Dump, Entry, Status
 
-LONGEST_OVERLAP = 255
 # So many calls that the counters have passed must be batches of one.
 FEWEST_LEFTOVERS = 3
 

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from ncclwatch.model.groups import WORLD_LABEL
 from ncclwatch.model.ops import op_named
 from ncclwatch.sources.logs.facts import GroupName, Said, Work
 
-WORLD = GroupName("0", "default_pg")
+WORLD = GroupName("0", WORLD_LABEL)
 
 
 @dataclass
