@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from ncclwatch.model.process import Ending
+from ncclwatch.model.process import Ending, Origin, Raised
 from tests.synthetic import Script
 
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
@@ -80,3 +80,14 @@ def test_an_unseen_death_that_is_dated_earlier_does_not_beat_a_segfault():
     end(script[3], 3.1, witnessed=False)
     end(script[1], 3.2, exit_code=-signal.SIGSEGV, witnessed=False)
     assert answer(script) == ("crash", [1])
+
+
+def test_a_timeout_that_ended_a_thread_counts_though_its_rank_went_on():
+    script, error = Script(2).warm_up(), "RuntimeError: [gloo] Timed out waiting"
+    metrics = script.group([0, 1])
+    script[1].call("all_reduce", metrics, 10, 22, error=error, thread=2)
+    script[1].fields["raised"] = [Raised(Origin.THREAD, script[1].clock(22), error, (), "log", 0)]
+    script[0].call("all_reduce", script.world, 10, 22.2)
+    script[1].call("all_reduce", script.world, 22.1, 22.2)
+    script[0].call("all_reduce", metrics, 22.3, 22.4, error=PEER_GONE, thread=2)
+    assert answer(script) == ("deadlock", [0, 1])

@@ -24,7 +24,7 @@ def crossed_groups(rank: int) -> None:
 def crossed_threads(rank: int) -> None:
     """Two threads share a lock around their collectives, and another one wins on each rank."""
     join()
-    metrics, lock = dist.new_group(timeout=timeout()), threading.Lock()
+    metrics, lock = dist.new_group(timeout=2 * timeout()), threading.Lock()
 
     def log_metrics() -> None:
         time.sleep(0.5 * (1 - rank))

@@ -101,6 +101,8 @@ def _tore_down_after(rank: Rank, raised: Raised) -> bool:
 def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
     ending, records = rank.ending, rank.records
     fatal_error = (ending.exception or "") if ending and not ending.clean else ""
+    # The rank's other threads carry on, but the one that it ended has not got over it.
+    fatal_error += "".join(r.exception for r in rank.raised if r.origin is Origin.THREAD)
     failed = records["state"] == State.FAILED
     issued_well = records["issued_ns"][~failed & (records["state"] != State.REJECTED)]
     carried_on_at = issued_well.max(initial=0) / NS
