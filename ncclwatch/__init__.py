@@ -5,6 +5,7 @@ Importing it loads nothing heavy: each function imports what it needs.
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,9 +14,10 @@ from ncclwatch.model.errors import EvidenceError
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
+    from types import ModuleType
 
     from ncclwatch.model.job import Job
-    from ncclwatch.views.report import Report
+    from ncclwatch.views.report import LoadedJob, Report
 
 __all__ = ["EvidenceError", "analyze", "disable", "enable", "label", "load"]
 
@@ -77,20 +79,34 @@ def label(**labels: object) -> AbstractContextManager[None]:
     return LabelScope(labels)
 
 
-def load(*paths: str | os.PathLike[str]) -> Job:
+def load(*paths: str | os.PathLike[str]) -> LoadedJob:
     """Read the evidence of one run: traces, Flight Recorder dumps and logs, as files or folders.
 
     Raises:
         EvidenceError: The paths hold no usable evidence.
     """
     from ncclwatch.sources.loading import load_job
+    from ncclwatch.views.progress import progress_bar
+    from ncclwatch.views.report import LoadedJob
 
-    return load_job(paths)
+    with progress_bar() as advance:
+        return LoadedJob(**vars(load_job(paths, advance)))
 
 
-def analyze(*paths: str | os.PathLike[str]) -> Report:
-    """Diagnose what `load` would read. The result prints as the report."""
+def analyze(*paths: str | os.PathLike[str] | Job) -> Report:
+    """Diagnose a job, or what `load` would read. The result prints as the report."""
     from ncclwatch.diagnosis.engine import diagnose
+    from ncclwatch.model.job import Job
     from ncclwatch.views.report import Report
 
-    return Report(**vars(diagnose(load(*paths))))
+    files = [path for path in paths if not isinstance(path, Job)]
+    if len(files) < len(paths) > 1:
+        raise TypeError("give one job, or paths")
+    job = paths[0] if paths and isinstance(paths[0], Job) else load(*files)
+    return Report(**vars(diagnose(job)), job=job)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "plots":
+        raise AttributeError(f"module 'ncclwatch' has no attribute {name!r}")
+    return importlib.import_module("ncclwatch.plots")

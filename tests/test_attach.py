@@ -71,8 +71,9 @@ def test_the_odd_one_out_is_named_with_low_confidence_where_no_call_is_in_sight(
     )
 
 
-def test_a_job_that_advances_has_no_culprit(launch, only, capsys):
-    only(*started(launch, "nothing").pids)
+@pytest.mark.parametrize("waits_in", ["nothing", "short steps"])
+def test_a_job_that_advances_has_no_culprit(launch, only, capsys, waits_in):
+    only(*started(launch, waits_in).pids)
     _, verdict = attach(capsys)
     assert (verdict["kind"], verdict["culprits"]) == ("healthy", []), verdict
 

@@ -50,9 +50,10 @@ def test_the_counters_are_not_trusted_once_sends_share_them(launch):
 
 
 def test_numbers_follow_the_backends_own_counter(launch):
-    job = launch(queued.unseen_call).finish()
+    job = launch(queued.unseen_call)
+    job.result(0)
     assert [call.seq for call in job.load().ranks[0].calls] == [1, 3]
-    assert states(job) == [State.FINISHED] * 2
+    until(lambda: states(job) == [State.FINISHED] * 2)
 
 
 def test_a_captured_call_keeps_nobody_waiting(launch):

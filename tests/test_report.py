@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+import ncclwatch
 from ncclwatch.model.frames import Frame, library_of
 from ncclwatch.model.wording import duration, rank_ranges
-from ncclwatch.views.report import Report
 from ncclwatch.views.stacks import trail
 from tests.synthetic import Script, stack_at
 
@@ -19,7 +19,7 @@ def frame(file, function, line=1):
 
 
 def report(script):
-    return Report(**vars(script.verdict()))
+    return ncclwatch.analyze(script.job())
 
 
 def hang(size, stacks):

@@ -1,7 +1,8 @@
 """Make the members of a lane count alike, where a late `enable()` may have offset some."""
 
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
-from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
+from ncclwatch.diagnosis.standing import Lane, Standing
+from ncclwatch.model.lanes import LaneKey
 
 SIGNATURE = ["op", "peer", "numel_in", "dtype"]
 Parts = dict[Standing, Lane]

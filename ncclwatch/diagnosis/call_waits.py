@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ncclwatch.diagnosis.positions import Positions
-from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
+from ncclwatch.diagnosis.standing import Lane, Standing
 from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.ops import NO_PEER, Awaited, State
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.thresholds import stall_threshold

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ncclwatch.diagnosis.alignment import Parts, counts_alike
 from ncclwatch.diagnosis.scene import Scene
-from ncclwatch.diagnosis.standing import LaneKey, Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.uneven_calls import UnevenCall, transfer_conflict, uneven_conflicts
 from ncclwatch.model.job import Records
+from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.ops import OPS, SHARED_SIZE
 
 NAMES = [op.name for op in OPS]

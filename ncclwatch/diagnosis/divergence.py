@@ -11,9 +11,10 @@ import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
 from ncclwatch.diagnosis.disagreements import Codes, signatures
-from ncclwatch.diagnosis.standing import LaneKey, Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import call_finding
 from ncclwatch.model.frames import framework_frame, own_frames
+from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.verdict import Finding
 from ncclwatch.model.wording import counted, ranks_named
 

@@ -21,6 +21,7 @@ from ncclwatch.diagnosis.merging import followed_by, together
 from ncclwatch.diagnosis.mismatch import describe_mismatch, traced_to_divergence
 from ncclwatch.diagnosis.quotes import with_quotes
 from ncclwatch.diagnosis.scene import Scene
+from ncclwatch.diagnosis.situation import situation_of
 from ncclwatch.diagnosis.slow import judge_pace
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.startup import find_startup
@@ -35,7 +36,8 @@ JUST_BEFORE = 5e-6
 
 
 def diagnose(job: Job) -> Verdict:
-    return Case(job).verdict
+    case = Case(job)
+    return replace(case.verdict, situation=situation_of(case.verdict, case.telling_graph))
 
 
 class Case:
@@ -69,6 +71,13 @@ class Case:
         firsts = first_of_each_rank(self.failures).items()
         moments = {rank: f.at - JUST_BEFORE for rank, f in firsts if not f.after_clean_end}
         return WaitGraph(Scene(self.job, self.offsets, moments), patience=0)
+
+    @property
+    def telling_graph(self) -> WaitGraph:
+        """The one that the verdict rests on."""
+        if self.verdict.kind in ("crash", "exited", "mismatch"):
+            return self.fallen
+        return next((g for g in (self.stalled, self.blocked) if g.chain), self.fallen)
 
     @cached_property
     def disagreement(self) -> Disagreement | None:

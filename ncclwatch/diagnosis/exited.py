@@ -5,11 +5,12 @@ from collections import defaultdict
 from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.sighting import samples_during
-from ncclwatch.diagnosis.standing import LaneKey, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.diagnosis.waiters import absence, waiter_findings
 from ncclwatch.model.calls import DESTROY
 from ncclwatch.model.frames import own_frames
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import counted, ranks_named, sentence
 

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from itertools import zip_longest
 
-from ncclwatch.diagnosis.waiters import describe_call
-from ncclwatch.model.calls import INIT, NEW_GROUP, SetupCall
+from ncclwatch.model.calls import INIT, NEW_GROUP, SetupCall, describe_call
 from ncclwatch.model.job import Job, Rank
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, ranks_named, sentence
@@ -42,7 +41,7 @@ def _describe(sides: list[dict[int, SetupCall]], place: int, world_size: int) ->
     for side in sides:
         call = next(iter(side.values()))
         text = sentence(f"{ranks_named(side)} called {describe_call(call)}")
-        evidence.append(Finding("call", text, sorted(side), call.stack))
+        evidence.append(Finding("call", text, sorted(side), call.stack, call=call))
     who = f"{ranks_named(culprits)} {agree(culprits, 'differs', 'differ')}"
     summary = f"{who if culprits else 'the ranks disagree'} in the members of new group #{place}"
     return Verdict("mismatch", culprits, "high", summary, evidence, [ADVICE])

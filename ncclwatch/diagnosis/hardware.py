@@ -7,9 +7,11 @@ from ncclwatch.diagnosis.alignment import counts_alike
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
 from ncclwatch.diagnosis.failures import Failure, echo_findings, first_of_each_rank
 from ncclwatch.diagnosis.graph import WaitGraph
-from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
+from ncclwatch.diagnosis.standing import Lane, Standing
 from ncclwatch.diagnosis.wait import Wait
-from ncclwatch.diagnosis.waiters import describe_call, waiter_finding, waiter_findings
+from ncclwatch.diagnosis.waiters import waiter_finding, waiter_findings
+from ncclwatch.model.calls import describe_call
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.symptoms import NETWORK
 from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import agree, ranks_named

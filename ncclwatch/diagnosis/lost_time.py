@@ -4,8 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from ncclwatch.diagnosis.standing import Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.frames import Stack
+from ncclwatch.model.lanes import Rows
 
 Stretch = tuple[Stack, Stack]
 Span = tuple[Standing, Rows]

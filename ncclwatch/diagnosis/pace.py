@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncclwatch.diagnosis.alignment import Parts
-from ncclwatch.diagnosis.standing import Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.job import NS
+from ncclwatch.model.lanes import Rows
 from ncclwatch.model.ops import Awaited, State
 
 FEWEST_CALLS = 20

@@ -9,7 +9,8 @@ import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts, align
 from ncclwatch.diagnosis.replay import stuck_heads
-from ncclwatch.diagnosis.standing import Lane, LaneKey, Standing
+from ncclwatch.diagnosis.standing import Lane, Standing
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.ops import NO_PEER
 from ncclwatch.model.thresholds import PROOF_SECONDS
 

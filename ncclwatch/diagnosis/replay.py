@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncclwatch.diagnosis.alignment import Parts, counts_alike
-from ncclwatch.diagnosis.standing import LaneKey, Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.job import NS
+from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.ops import Awaited
 
 # A host gets no further than this ahead of a device that hangs.

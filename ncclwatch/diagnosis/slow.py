@@ -13,9 +13,10 @@ from ncclwatch.diagnosis.disagreements import lanes_of
 from ncclwatch.diagnosis.lost_time import Span, Stretch, costliest_stretch
 from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, common_rows, paces
 from ncclwatch.diagnosis.scene import Scene
-from ncclwatch.diagnosis.standing import Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.frames import framework_frame, own_frames, telling_frame
 from ncclwatch.model.job import NS
+from ncclwatch.model.lanes import Rows
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
@@ -119,7 +120,8 @@ def _finding(delays: list[Delay], stretch: Stretch) -> Finding:
     text = f"{ranks_named(ranks)}{agree(ranks, f' ({worst.standing.rank.host})', '')} caused"
     text += f" {duration(worst.seconds)} of waiting over {counted(len(worst.rows), 'call')},"
     text += f" mostly after the call at {_ends(stretch)[0]} and before the call"
-    return Finding("call", sentence(text), ranks, stretch[1])
+    last_call = worst.standing.rank.call(int(worst.rows[-1]))
+    return Finding("call", sentence(text), ranks, stretch[1], call=last_call)
 
 
 def _late_hosts(parts: Parts) -> Iterator[Finding]:

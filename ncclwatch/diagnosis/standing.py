@@ -3,42 +3,20 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ncclwatch.model.calls import DESTROY, SetupCall
 from ncclwatch.model.frames import Stack
-from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.groups import Membership, Progress
 from ncclwatch.model.job import NS, Labels, Rank
-from ncclwatch.model.ops import OPS, Role, State
+from ncclwatch.model.lanes import LaneKey, Rows, split_by_lane
+from ncclwatch.model.ops import State
 from ncclwatch.model.process import MAIN_THREAD, STOPPED_STATES
 
-ROLES = list(Role)
-ROLE_CODES = np.array([ROLES.index(op.role) for op in OPS])
 # A rank takes a reading five times a second, unless it holds the GIL.
 STALE_AFTER_SECONDS = 1.0
-UNDESCRIBED = Membership(Group("?", "undefined", "unknown", ()), None, Progress.QUEUE)
-Rows = NDArray[np.intp]
-
-
-class LaneKey(NamedTuple):
-    """Calls that pair up by number: a group's collectives, or its traffic from rank to rank."""
-
-    group: Group
-    source: int | None = None
-    destination: int | None = None
-
-    @property
-    def is_collective(self) -> bool:
-        return self.source is None
-
-    @property
-    def members(self) -> tuple[int, ...]:
-        if self.source is None or self.destination is None:
-            return self.group.members
-        return self.source, self.destination
 
 
 @dataclass(eq=False)
@@ -203,27 +181,11 @@ class Standing:
         return float(max(times) - self.offset)
 
     def _lanes(self) -> dict[LaneKey, Lane]:
-        records, me = self.records, self.rank.rank
-        rows = np.flatnonzero(self.issued)
-        roles = ROLE_CODES[records["op"][rows]]
-        peers = np.where(roles > 0, records["peer"][rows] + 1, 0)
-        codes = records["group"][rows].astype(np.int64) << 30 | roles << 28 | peers
-        order = np.argsort(codes, kind="stable")
-        distinct, starts = np.unique(codes[order], return_index=True)
-        rows_by_code = dict(zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False))
-        for group_id in self.rank.memberships:
-            rows_by_code.setdefault(group_id << 30, rows[:0])
-
-        lanes = {}
-        # In the order of their ids, so that a group adopted anew replaces its older self.
-        for code, lane_rows in sorted(rows_by_code.items()):
-            membership = self.rank.memberships.get(code >> 30, UNDESCRIBED)
-            role, peer = ROLES[code >> 28 & 3], (code & (1 << 28) - 1) - 1
-            ends = {Role.COLLECTIVE: (), Role.SEND: (me, peer), Role.RECV: (peer, me)}[role]
-            open_rows = lane_rows[~self.over[lane_rows]]
-            if self.is_past(membership.destroyed_at):
-                open_rows = open_rows[:0]
-            issued = records["seq"][lane_rows].max(initial=0 if ends else membership.first_seq)
-            lane = Lane(membership, lane_rows, open_rows, records["seq"][open_rows], int(issued))
-            lanes[LaneKey(membership.group, *ends)] = lane
+        seqs, lanes = self.records["seq"], {}
+        for key, membership, rows in split_by_lane(self.rank, np.flatnonzero(self.issued)):
+            open_rows = (
+                rows[:0] if self.is_past(membership.destroyed_at) else rows[~self.over[rows]]
+            )
+            issued = seqs[rows].max(initial=membership.first_seq if key.is_collective else 0)
+            lanes[key] = Lane(membership, rows, open_rows, seqs[open_rows], int(issued))
         return lanes

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
-from ncclwatch.diagnosis.standing import LaneKey, Rows, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.job import Records
+from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, State
 
 IS_UNEVEN = np.array([op.name in ("all_to_all", "gather", "scatter") for op in OPS])

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ncclwatch.diagnosis.standing import LaneKey, Standing
+from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.ops import Awaited
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.thresholds import PROOF_SECONDS

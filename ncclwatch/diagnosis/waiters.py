@@ -1,17 +1,16 @@
-"""Describe calls, the ranks that wait in them, and the ranks that are absent."""
+"""Describe the ranks that wait in a call, and the ranks that are absent."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
-from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.calls import Call, SetupCall, describe_call
 from ncclwatch.model.frames import own_frames
 from ncclwatch.model.groups import WORLD_LABEL
-from ncclwatch.model.ops import OPS
 from ncclwatch.model.process import MAIN_THREAD
 from ncclwatch.model.verdict import Finding, Part
-from ncclwatch.model.wording import agree, counted, duration, ranks_named, sentence
+from ncclwatch.model.wording import agree, duration, ranks_named, sentence
 
 LONGEST_CHAIN_SHOWN = 6
 
@@ -75,35 +74,14 @@ def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) ->
     text = f"{ranks_named(ranks)} {verb} in {where}{behind}"
     text += f", on thread {longest.thread}" if longest.thread != MAIN_THREAD else ""
     labels = longest.waiter.rank.labels_at(call.issued_at)
-    return Finding(part, sentence(text), ranks, call.stack, labels)
+    return Finding(part, sentence(text), ranks, call.stack, labels, call)
 
 
 def call_finding(part: Part, lead: str, ranks: list[int], standing: Standing, row: int) -> Finding:
     call = standing.rank.call(row)
     labels = standing.rank.labels_at(call.issued_at)
-    return Finding(part, f"{lead} {describe_call(call, in_full=True)}", ranks, call.stack, labels)
-
-
-def describe_call(call: Call | SetupCall, in_full: bool = False) -> str:
-    if isinstance(call, SetupCall):
-        members = f" ({ranks_named(call.members)})" if call.members else ""
-        return call.function + members
-    if not call.seq and call.tag is None:
-        return "a call" if call.op == OPS[0].name else call.op
-    details = [call.group.label if call.group else "an unknown group"]
-    if call.op in ("send", "recv"):
-        peer = "any rank" if call.peer is None else f"rank {call.peer}"
-        details.append(f"{'to' if call.op == 'send' else 'from'} {peer}")
-    elif call.peer is not None:
-        details.append(f"root {call.peer}")
-    numel = call.numel_out if call.op == "scatter" else call.numel_in or call.numel_out
-    if call.tag:
-        details.append(f"tag {call.tag}")
-    if numel or call.dtype:
-        details.append(f"{numel:,} x {call.dtype}" if call.dtype else counted(numel, "element"))
-    if in_full and call.reduce_op:
-        details.append(call.reduce_op)
-    return f"{call.op}{f' #{call.seq}' if call.seq else ''} ({', '.join(details)})"
+    text = f"{lead} {describe_call(call, in_full=True)}"
+    return Finding(part, text, ranks, call.stack, labels, call)
 
 
 def absence(standing: Standing, wait: Wait, ranks: list[int], over: bool) -> str:

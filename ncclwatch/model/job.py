@@ -79,10 +79,15 @@ class Rank:
 
     @property
     def standing_stack(self) -> Stack:
-        """Its main thread's, if that is the same in every sample, and it is in no fast loop."""
+        """Its main thread's, if that is the same in every sample, and it is in no loop."""
         stacks = {sample.main_stack for sample in self.samples if sample.threads}
-        is_looping = all(sample.wakeups_per_second > BUSY_WAKEUPS for sample in self.samples)
-        return stacks.pop() if len(stacks) == 1 and not is_looping else ()
+        stack = stacks.pop() if len(stacks) == 1 else ()
+        wakeups = [sample.wakeups_per_second for sample in self.samples]
+        waits = (t.kernel_wait for s in self.samples for t in s.threads if t.stack == stack)
+        # On a futex in torch, it wakes only when a call is over, however starved the job is.
+        in_torch = bool(stack) and stack[-1].library == "torch" and "futex" in "".join(waits)
+        has_woken = in_torch and sum(map(bool, wakeups)) > 1
+        return () if has_woken or min(wakeups, default=0) > BUSY_WAKEUPS else stack
 
     @property
     def calls(self) -> list[Call]:

@@ -16,7 +16,7 @@ from ncclwatch.sidecar.schedule import Checkups, Spell, earliest_stall, idle_spe
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
-from ncclwatch.trace.spool import Spool
+from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool
 
 SECONDS_BETWEEN_LOOKS, DEADLINE_SECONDS = 0.5, 1.5
 SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
@@ -34,6 +34,9 @@ class Inspector:
 
     def tick(self, pulses: dict[WatchedRank, Pulse]) -> None:
         now, beats = time.time(), list(pulses.values())
+        if self.spool.get(SAMPLE_REQUEST) is not None:
+            self._sample(list(pulses), waiting=set())
+            self.spool.drop(SAMPLE_REQUEST)
         in_stall = self.announcer.episode is not None
         if not in_stall:
             self._follow_idleness(idle_spell(beats, self.info.stall_seconds, now))
@@ -102,10 +105,7 @@ class Inspector:
             return False  # sampling an idle rank now would delay the verdict
         return any(at <= now for at in self.sampling_times)
 
-    def _sample_and_tell(self, first: Case, ranks: list[WatchedRank]) -> None:
-        if first.disagreement:
-            keep_calls(first.disagreement.rows, ranks)
-        waiting = {wait.waiter.rank.pid for wait in first.blocked.chain}
+    def _sample(self, ranks: list[WatchedRank], waiting: set[int]) -> None:
         by_pid = {rank.ring.pid: rank for rank in ranks}
         waves = [list(by_pid.keys() - waiting), list(by_pid.keys() & waiting)]
         py_spy = find_py_spy(self.info.py_spy)
@@ -114,6 +114,11 @@ class Inspector:
         )
         for pid, sample in samples.items():
             by_pid[pid].add_sample(sample)
+
+    def _sample_and_tell(self, first: Case, ranks: list[WatchedRank]) -> None:
+        if first.disagreement:
+            keep_calls(first.disagreement.rows, ranks)
+        self._sample(ranks, waiting={wait.waiter.rank.pid for wait in first.blocked.chain})
         now = self.sampled_at = time.time()
         self.sampling_times = [at for at in self.sampling_times if at > now]
         self.archivist.save(SAVE_PATIENCE)

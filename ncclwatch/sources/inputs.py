@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import IO, cast
 
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError
 from ncclwatch.sources.dumps.decoding import looks_like_dump
+from ncclwatch.sources.meter import MeteredFile
 from ncclwatch.sources.runs import Run, find_runs, is_trace
 
 STANDARD_INPUT = Path("-")
@@ -96,10 +97,9 @@ def _is_dump(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    with open(
-        sys.stdin.fileno() if path == STANDARD_INPUT else path, "rb", closefd=path != STANDARD_INPUT
-    ) as file:
+def opened(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Iterator[IO[bytes]]:
+    raw = MeteredFile(sys.stdin.fileno() if path == STANDARD_INPUT else path, on_read)
+    with io.BufferedReader(raw) as file:
         try:
             is_packed = file.peek(len(GZIP)).startswith(GZIP)
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file

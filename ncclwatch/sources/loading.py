@@ -18,16 +18,21 @@ from ncclwatch.sources.logs import job as from_logs
 from ncclwatch.sources.logs.facts import Attempt
 from ncclwatch.sources.logs.reader import read_log
 from ncclwatch.sources.merging import merged
+from ncclwatch.sources.meter import Meter, Show
 from ncclwatch.sources.traces import jobs_of_runs
 
 
-def load_job(paths: Sequence[str | os.PathLike[str]]) -> Job:
+def load_job(paths: Sequence[str | os.PathLike[str]], show: Show = lambda *_: None) -> Job:
     options, _ = read_options()
     inputs, problems = sort_inputs(paths or [options.dir], options.spool_dir), list[str]()
-    notices = inputs.notices
+    notices, traces = inputs.notices, [file for run in inputs.runs for file in run.files()]
+    meter = Meter([*traces, *inputs.dumps, *inputs.logs], show)
     with _no_garbage_collection():
-        found = [*jobs_of_runs(inputs.runs, problems), _of_dumps(inputs.dumps, problems)]
-    found.append(_of_logs(inputs.logs, problems, notices))
+        found = [
+            *jobs_of_runs(inputs.runs, problems, meter),
+            _of_dumps(inputs.dumps, problems, meter),
+        ]
+    found.append(_of_logs(inputs.logs, problems, notices, meter))
     if not (jobs := [job for job in found if job is not None]):
         raise EvidenceError(problems[0])
     job = merged(jobs)
@@ -51,13 +56,13 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _of_dumps(paths: list[Path], problems: list[str]) -> Job | None:
+def _of_dumps(paths: list[Path], problems: list[str], meter: Meter) -> Job | None:
     dumps: dict[int, Dump] = {}
     files: dict[int, Path] = {}
     sites = Sites()
     for path in paths:
         try:
-            with opened(path) as file:
+            with opened(path, meter.add) as file:
                 dump, rank = read_dump(decode(file.read(LARGEST_DUMP + 1)), sites), rank_of(path)
         except (DamagedTraceError, NotATraceError) as error:
             problems.append(f"{path} {error}")
@@ -78,12 +83,14 @@ def _of_dumps(paths: list[Path], problems: list[str]) -> Job | None:
     return job
 
 
-def _of_logs(paths: list[Path], problems: list[str], notices: list[str]) -> Job | None:
+def _of_logs(
+    paths: list[Path], problems: list[str], notices: list[str], meter: Meter
+) -> Job | None:
     whole, unusable = Attempt(), []
     for path in paths:
         name = "stdin" if path == STANDARD_INPUT else str(path)
         try:
-            with opened(path) as file:
+            with opened(path, meter.add) as file:
                 attempt = read_log(as_text(file), name, len(paths) == 1, notices)
         except DamagedTraceError as error:
             problems.append(f"{name} {error}")

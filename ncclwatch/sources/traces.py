@@ -8,6 +8,7 @@ from pathlib import Path
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
 from ncclwatch.model.job import Job, PastStall, Rank
 from ncclwatch.model.wording import ranks_named
+from ncclwatch.sources.meter import Meter
 from ncclwatch.sources.runs import Run
 from ncclwatch.sources.stacks import with_waits
 from ncclwatch.trace.decoder import Decoder, past_stalls
@@ -19,13 +20,14 @@ Named = tuple[Path, Snapshot]
 LIVE_SECONDS = 10
 
 
-def jobs_of_runs(runs: list[Run], problems: list[str]) -> Iterator[Job]:
+def jobs_of_runs(runs: list[Run], problems: list[str], meter: Meter) -> Iterator[Job]:
     """One of what the ranks recorded, and one of what `attach` saw of them."""
     by_kind: dict[bool, list[Run]] = {False: [], True: []}
     for run in runs:
         by_kind[run.is_attached()].append(run)
     for attached, chosen in by_kind.items():
-        job = build_job((named for run in chosen for named in _snapshots(run, problems)), problems)
+        snapshots = (named for run in chosen for named in _snapshots(run, problems, meter))
+        job = build_job(snapshots, problems)
         if job is not None:
             job.notices = _gaps(job)
             yield with_waits(job) if attached else job
@@ -74,11 +76,12 @@ def build_job(snapshots: Iterable[Named], problems: list[str]) -> Job | None:
     )
 
 
-def _snapshots(run: Run, problems: list[str]) -> Iterator[Named]:
+def _snapshots(run: Run, problems: list[str], meter: Meter) -> Iterator[Named]:
     # Live first: the sidecar removes a spool only after it has saved it.
     for spool in run.spools:
         yield from live_snapshots(spool)
     for path in run.files():
+        meter.add(meter.sizes.get(path, 0))
         try:
             yield path, Snapshot.read(path)
         except (DamagedTraceError, NotATraceError) as error:

@@ -20,6 +20,8 @@ from ncclwatch.trace.ring import RING_SUFFIX, RingFile
 SHARED_MEMORY, LOCAL_DISK = Path("/dev/shm"), Path("/tmp")
 ROOMY_SHARED_MEMORY = 1 << 30
 LOCK_PATIENCE_SECONDS = 5.0
+# Set by whoever wants the ranks sampled, and dropped by the sidecar once it has done so.
+SAMPLE_REQUEST = "sample-request"
 
 
 def spool_root(base: Path | None) -> Path:
@@ -133,6 +135,9 @@ class Spool:
 
     def set(self, name: str, value: str) -> None:
         replace_file(self.path / name, value.encode())
+
+    def drop(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
 
     @property
     def info(self) -> SpoolInfo:

@@ -4,9 +4,18 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from ncclwatch.model.frames import Frame, Stack, framework_frame, own_frames
+from ncclwatch.model.verdict import Finding
 from ncclwatch.model.wording import counted
 
 LIBRARIES_NAMED = 3
+WHOLE_TRAIL = ("culprit", "helper")
+
+
+def steps_of(finding: Finding, most_steps: int) -> list[str]:
+    if finding.part in WHOLE_TRAIL:
+        return trail(finding.stack, most_steps)
+    # Calls that are compared often differ only in who called a shared helper.
+    return call_site(finding.stack, 2 if finding.part in ("call", "cause") else 1)
 
 
 def trail(stack: Stack, most_steps: int) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import counted, duration, ranks_named
-from ncclwatch.views.stacks import call_site, trail
+from ncclwatch.views.stacks import WHOLE_TRAIL, steps_of
 
 WIDTH, HEIGHT = 100, 24
 # Findings shown of each part, and steps in each stack; tried in turn until the report fits.
@@ -30,6 +30,8 @@ def render(verdict: Verdict, closing: str | None = None) -> str:
 
 def printable(text: str) -> str:
     """Paths and exception messages must not be able to steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -40,7 +42,7 @@ def shell_path(path: Path) -> str:
 
 
 def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[str]:
-    yield from _wrapped(_headline(verdict), indent="")
+    yield from _wrapped(f"ncclwatch: {headline(verdict)}", indent="")
     if verdict.evidence:
         yield ""
     by_part: dict[str, list[Finding]] = {}
@@ -62,14 +64,14 @@ def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[st
         yield from _wrapped(f"Note: {notice}")
 
 
-def _headline(verdict: Verdict) -> str:
+def headline(verdict: Verdict) -> str:
     doubt = f", {verdict.confidence} confidence" if verdict.confidence != "high" else ""
     label = verdict.kind + ("" if verdict.kind == "unknown" else doubt)
-    headline = f"ncclwatch: {verdict.summary} ({label})."
+    text = f"{verdict.summary} ({label})."
     stall = verdict.stall
     if stall and stall.ongoing and stall.timeout and stall.timeout > stall.seconds:
-        headline += f" Timeout in {duration(stall.timeout - stall.seconds)}."
-    return headline
+        text += f" Timeout in {duration(stall.timeout - stall.seconds)}."
+    return text
 
 
 def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
@@ -78,10 +80,7 @@ def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
             finding.text[:LONGEST_QUOTE] + "..." * (len(finding.text) > LONGEST_QUOTE)
         )
         return
-    whole_trail = finding.part in ("culprit", "helper")
-    # Calls that are compared often differ only in who called a shared helper.
-    depth = 2 if finding.part in ("call", "cause") else 1
-    steps = trail(finding.stack, most_steps) if whole_trail else call_site(finding.stack, depth)
+    whole_trail, steps = finding.part in WHOLE_TRAIL, steps_of(finding, most_steps)
     labels = ", ".join(f"{name}={value}" for name, value in finding.labels.items())
     ending = ":" if steps and whole_trail else "" if steps else "."
     yield from _wrapped(

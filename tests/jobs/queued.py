@@ -71,6 +71,8 @@ def unseen_call():
     start_as_nccl()
     dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([ones()]).wait()
     dist.all_reduce(ones())
+    report("issued")
+    hold_until()
 
 
 def captures_a_graph():

@@ -24,6 +24,9 @@ def hang(waits_in="all_reduce"):
     next(batches)
     dist.barrier()
     Path(f"ready-{dist.get_rank()}").touch()
+    while waits_in == "short steps":
+        time.sleep(0.2 if dist.get_rank() == 1 else 0)
+        dist.all_reduce(torch.ones(9))
     if dist.get_rank() == 1 and waits_in != "nothing":
         ask_reward_server()
     while waits_in == "nothing":

@@ -1,0 +1,52 @@
+"""Lanes: the runs of calls that pair up by number across ranks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncclwatch.model.groups import Group, Membership, Progress
+from ncclwatch.model.job import Rank
+from ncclwatch.model.ops import OPS, Role
+
+ROLES = list(Role)
+ROLE_CODES = np.array([ROLES.index(op.role) for op in OPS])
+UNDESCRIBED = Membership(Group("?", "undefined", "unknown", ()), None, Progress.QUEUE)
+Rows = NDArray[np.intp]
+
+
+class LaneKey(NamedTuple):
+    """A group's collectives, or its traffic from one rank to another."""
+
+    group: Group
+    source: int | None = None
+    destination: int | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.source is None
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        if self.source is None or self.destination is None:
+            return self.group.members
+        return self.source, self.destination
+
+
+def split_by_lane(rank: Rank, rows: Rows) -> Iterator[tuple[LaneKey, Membership, Rows]]:
+    """In the order of the groups' ids, so that a group adopted anew comes after its older self."""
+    records, me = rank.records, rank.rank
+    roles = ROLE_CODES[records["op"][rows]]
+    peers = np.where(roles > 0, records["peer"][rows] + 1, 0)
+    codes = records["group"][rows].astype(np.int64) << 30 | roles << 28 | peers
+    order = np.argsort(codes, kind="stable")
+    distinct, starts = np.unique(codes[order], return_index=True)
+    rows_by_code = dict(zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False))
+    for group_id in rank.memberships:
+        rows_by_code.setdefault(group_id << 30, rows[:0])
+    for code, lane_rows in sorted(rows_by_code.items()):
+        membership = rank.memberships.get(code >> 30, UNDESCRIBED)
+        role, peer = ROLES[code >> 28 & 3], (code & (1 << 28) - 1) - 1
+        ends = {Role.COLLECTIVE: (), Role.SEND: (me, peer), Role.RECV: (peer, me)}[role]
+        yield LaneKey(membership.group, *ends), membership, lane_rows

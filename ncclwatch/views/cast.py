@@ -1,0 +1,186 @@
+"""Each rank's part in a verdict, and which ranks are alike enough to share a row."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.frames import Frame, telling_frame
+from ncclwatch.model.groups import WORLD_LABEL, Group
+from ncclwatch.model.job import Job
+from ncclwatch.model.verdict import Finding, Verdict, Waiting
+from ncclwatch.model.wording import rank_ranges, ranks_named
+
+MOST_ROWS, MOST_LONE_CULPRITS, LONGEST_NAME = 32, 16, 22
+Role = Literal["culprit", "waiting", "stopped", "ended", "running", "recorded", "missing"]
+Likeness = Callable[[int], Hashable]
+
+
+class Row(NamedTuple):
+    ranks: list[int]
+    is_culprit: bool
+
+    @property
+    def name(self) -> str:
+        if len(self.ranks) == 1:
+            return ranks_named(self.ranks)
+        ranges = rank_ranges(self.ranks)
+        if len(ranges) > LONGEST_NAME:
+            ranges = f"{ranges[: ranges.rfind(',', 0, LONGEST_NAME - 5)]}, …"
+        return f"ranks {ranges}" if len(self.ranks) < 8 else f"{len(self.ranks):,} ranks: {ranges}"
+
+
+class Deed(NamedTuple):
+    what: str
+    frame: Frame | None = None
+
+    @property
+    def where(self) -> str:
+        return f"at {self.frame.place} {self.frame.function}" if self.frame else ""
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.where}".strip()
+
+    def within(self, characters: int) -> str:
+        """Without the function's name, if it is too long with it."""
+        is_long = self.frame and len(str(self)) > characters
+        return f"{self.what} at {self.frame.place}" if self.frame and is_long else str(self)
+
+
+class Cast:
+    def __init__(self, job: Job, verdict: Verdict) -> None:
+        self.job, self.verdict, self.situation = job, verdict, verdict.situation
+        self.culprits = frozenset(verdict.culprits)
+        waiting = reversed(self.situation.waiting)
+        self.waiting = {rank: wait for wait in waiting for rank in wait.rows}
+
+    def offset(self, number: int) -> float:
+        return self.situation.clock_offsets.get(self.job.ranks[number].host, 0.0)
+
+    def role(self, number: int) -> Role:
+        rank = self.job.ranks.get(number)
+        if number in self.culprits:
+            return "culprit"
+        if rank is None:
+            return "missing"
+        if number in self.waiting:
+            return "waiting"
+        if rank.ending or rank.stopped:
+            return "ended" if rank.ending else "stopped"
+        return "running" if rank.is_live and not rank.recording_ended else "recorded"
+
+    @cached_property
+    def findings(self) -> dict[int, Finding]:
+        """For each rank that has one, the finding that tells what it did."""
+        parts = ("cause", "call", "culprit")
+        telling = (f for part in parts for f in reversed(self.verdict.evidence) if f.part == part)
+        return {rank: finding for finding in telling for rank in finding.ranks}
+
+    def deed(self, number: int) -> Deed:
+        """What the rank is blamed for, or what it is doing."""
+        role, finding = self.role(number), self.findings.get(number)
+        rank, wait, kind = self.job.ranks.get(number), self.waiting.get(number), self.verdict.kind
+        if rank is None:
+            return Deed("left no trace")
+        if finding and finding.call and (role == "culprit" or kind == "mismatch"):
+            lead = {"slow": "late to", "mismatch": "called"}.get(kind, "waits in")
+            lead = "out of step from" if finding.part == "cause" else lead
+            return self._about(lead, finding.call)
+        if role == "culprit":
+            frame = telling_frame(finding.stack) if finding else None
+            if kind in ("crash", "device") and rank.ending:
+                return Deed(rank.ending.describe().partition(":")[0], frame)
+            if finding and finding.part == "call":
+                return Deed("left after the call" if frame else "left early", frame)
+            return Deed("stuck" if frame else "never arrived", frame)
+        if wait:
+            return self._about("waits in", wait.call)
+        if rank.ending:
+            ending = rank.ending
+            return Deed("finished" if ending.clean else ending.describe().partition(":")[0])
+        return Deed("not waiting" if role == "recorded" else role)
+
+    def _about(self, lead: str, call: Call | SetupCall) -> Deed:
+        name = short_name(call, is_numbered=self.verdict.kind != "slow")
+        return Deed(f"{lead} {name}", telling_frame(call.stack))
+
+    def select(self, ranks: Iterable[int] | int | None) -> list[int]:
+        if ranks is None:
+            return list(range(self.job.world_size))
+        chosen = sorted({ranks} if isinstance(ranks, int) else set(map(int, ranks)))
+        if not chosen or chosen[0] < 0 or chosen[-1] >= self.job.world_size:
+            raise ValueError(f"choose ranks from 0 to {self.job.world_size - 1}")
+        return chosen
+
+    def groups_named(self, wanted: Group | str) -> list[Group]:
+        """A label such as `mesh_tp` stands for every group that has it."""
+        groups = self.job.groups
+        found = [g for g in groups if g is wanted or str(wanted) in (g.label, g.name)]
+        if not found:
+            labels = list(dict.fromkeys(group.label for group in groups))
+            known = ", ".join(labels[:8]) + ", ..." * (len(labels) > 8)
+            raise ValueError(f"there is no group {wanted!r}; the job has {known or 'none'}")
+        return found
+
+    def fold(
+        self,
+        ranks: Sequence[int],
+        *likenesses: Likeness,
+        most: int = MOST_ROWS,
+        always: bool = False,
+    ) -> list[Row]:
+        """A row for each rank if there is room, or by the first likeness that leaves room.
+
+        A culprit has a row of its own, and if there are too many, shares one only with culprits.
+        """
+        lone = self.culprits if len(self.culprits) <= min(MOST_LONE_CULPRITS, most // 2) else ()
+        for likeness in (int,) * (len(ranks) <= most and not always) + (
+            *likenesses,
+            self.wait_kind,
+            self.role,
+        ):
+            alike: dict[Hashable, list[int]] = defaultdict(list)
+            for rank in ranks:
+                own = rank if rank in lone else None
+                alike[own, self.role(rank), rank in self.job.ranks and likeness(rank)].append(rank)
+            if len(alike) <= most:
+                break
+        return [Row(ranks, ranks[0] in self.culprits) for ranks in alike.values()]
+
+    def position(self, number: int) -> Hashable:
+        """Equal for ranks that have come equally far, and stopped in the same way."""
+        rank = self.job.ranks[number]
+        ending = rank.ending and (rank.ending.clean, rank.ending.exception is None)
+        return self.last_place(number), rank.calls_issued, ending
+
+    def last_place(self, number: int) -> Hashable:
+        records = self.job.ranks[number].records
+        last = (records["op"][-1], records["stack"][-1]) if len(records) else None
+        return self.wait_kind(number), last
+
+    def wait_kind(self, number: int) -> Hashable:
+        wait = self.waiting.get(number)
+        return wait and self.wait_kinds[wait]
+
+    @cached_property
+    def wait_kinds(self) -> dict[Waiting, Hashable]:
+        """Equal for the same call in sibling groups, such as those of one mesh dimension."""
+        return {wait: _kind(wait.call) for wait in self.situation.waiting}
+
+
+def short_name(call: Call | SetupCall, is_numbered: bool = True) -> str:
+    if isinstance(call, SetupCall):
+        return call.function
+    if call.tag is not None and call.peer is not None:
+        return f"{call.op} {'to' if call.op == 'send' else 'from'} {call.peer}"
+    name = f"{call.op} #{call.seq}" if call.seq and is_numbered else call.op
+    in_subgroup = call.seq and call.group and call.group.label != WORLD_LABEL
+    return f"{name} of {call.group.label}" if call.group and in_subgroup else name
+
+
+def _kind(call: Call | SetupCall) -> Hashable:
+    if isinstance(call, SetupCall):
+        return call.function
+    frame = telling_frame(call.stack)
+    return call.op, call.group and call.group.description, frame and frame.place

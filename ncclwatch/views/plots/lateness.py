@@ -1,0 +1,79 @@
+"""The lateness heat map."""
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+
+from ncclwatch.model.groups import Group
+from ncclwatch.views.cast import Cast, Row
+from ncclwatch.views.lateness import lateness_of
+from ncclwatch.views.palette import FAINT, UNFINISHED, WAITED
+from ncclwatch.views.plots import canvas
+
+INCHES_PER_ROW, LEVELS = 0.36, 4
+# Below this, lateness is only the scheduler's noise, and must not look dark.
+LEAST_SCALE_SECONDS = 0.02
+SHADES = LinearSegmentedColormap.from_list("lateness", ["#F2F6FA", WAITED, UNFINISHED, "#00223A"])
+
+
+def lateness(
+    cast: Cast,
+    ax: Axes | None = None,
+    *,
+    ranks: Iterable[int] | int | None = None,
+    group: Group | str | None = None,
+) -> Axes:
+    """How long after a call's first member each rank arrived. A folded row shows its mean."""
+    found = lateness_of(cast, None if group is None else set(cast.groups_named(group)))
+    chosen = [n for n in cast.select(ranks) if found and (n in found.ranks or n in cast.culprits)]
+    if found is None or not chosen:
+        why = "The evidence has no times of calls that several ranks made."
+        return canvas.say_instead(canvas.axes_for(ax, 0.5), cast.verdict, why)
+    nothing = np.full_like(next(iter(found.ranks.values())), np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # the mean of a bin with no call
+        table = np.array([found.ranks.get(number, nothing) for number in chosen])
+        means = np.nan_to_num(np.nanmean(table, axis=1))
+        worst = max(means.max(), LEAST_SCALE_SECONDS)
+        levels = dict(zip(chosen, np.round(LEVELS * means / worst), strict=True))
+        rows = cast.fold(chosen, lambda rank: (levels[rank], cast.wait_kind(rank)), levels.get)
+        shown = np.array([np.nanmean(table[np.searchsorted(chosen, r.ranks)], 0) for r in rows])
+        row_means = np.nanmean(shown, axis=1)
+    # One long pause, such as the start of the job, must not wash out all the rest.
+    top = max(
+        np.nanquantile(shown, 0.9, axis=1).max(where=row_means >= 0, initial=0), LEAST_SCALE_SECONDS
+    )
+    unit, per_second = ("ms", 1000) if top < 2 else ("s", 1)
+
+    ax = canvas.axes_for(ax, INCHES_PER_ROW * len(rows))
+    canvas.set_title(ax, cast.verdict)
+    extent = (-found.span, 0, len(rows) - 0.5, -0.5)
+    image = ax.imshow(
+        shown * per_second,
+        SHADES,
+        vmin=0,
+        vmax=top * per_second,
+        extent=extent,
+        aspect="auto",
+        interpolation="nearest",
+    )
+    ax.hlines(np.arange(len(rows)) + 0.5, -found.span, 0, color="white", linewidth=2)
+    canvas.set_rows(ax, rows)
+    ax.set_xlabel("seconds before the last call", size=canvas.SMALL, color=FAINT)
+    for y, (row, mean) in enumerate(zip(rows, row_means, strict=True)):
+        average = f"{mean * per_second:,.1f} {unit} on average" if mean >= 0 else ""
+        canvas.write_beside(ax, y, row, [average, "then never arrived" * _is_absent(cast, row)])
+    key = ax.inset_axes((0, 0, 0.35, 0.09), transform=canvas.strip_below(ax))
+    extend = "max" if np.nanmax(shown, initial=0) > top else "neither"
+    bar = ax.figure.colorbar(image, key, orientation="horizontal", extend=extend)
+    key.tick_params(labelsize=canvas.SMALL)
+    bar.set_label(f"{unit} after the first member to arrive", size=canvas.SMALL)
+    return ax
+
+
+def _is_absent(cast: Cast, row: Row) -> bool:
+    waits = (wait for wait in cast.situation.waiting if wait.began_at is not None)
+    return row.is_culprit and any(row.ranks[0] in wait.holders for wait in waits)

@@ -1,0 +1,189 @@
+"""The rank timeline."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ncclwatch.model.groups import Group
+from ncclwatch.views.cast import Cast
+from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WAITED, WORKING
+from ncclwatch.views.plots import canvas
+from ncclwatch.views.timeline import WAIT_SHARE, Frame, Style, Timeline, Track
+
+INCHES_PER_ROW, BAR = 0.42, 0.5
+BARS: dict[str, dict[str, Any]] = {
+    "working": {"facecolor": WORKING},
+    "in flight": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 0.8},
+    "waiting in a call": {"facecolor": WAITED, "edgecolor": UNFINISHED, "linewidth": 0.6},
+    "never finished": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 1},
+    "culprit": {"facecolor": CULPRIT, "edgecolor": CULPRIT, "linewidth": 0},
+    "culprit's call": {"facecolor": CULPRIT, "edgecolor": INK, "linewidth": 1.2},
+}
+MARKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "sample": ("stack sample", {"marker": "v", "markersize": 4}),
+    "label": ("label", {"marker": "|", "markersize": 6}),
+    "cause": ("first divergence", {"marker": "D", "markersize": 6, "markerfacecolor": CULPRIT}),
+    "end": ("ended badly", {"marker": "x", "markersize": 6, "markeredgewidth": 1.6}),
+}
+ROUND_SECONDS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 21600, 86400)
+
+
+def timeline(
+    cast: Cast,
+    ax: Axes | None = None,
+    *,
+    ranks: Iterable[int] | int | None = None,
+    group: Group | str | None = None,
+    start: float | None = None,
+    end: float | None = None,
+) -> Axes:
+    """A row for each rank, with its calls as bars.
+
+    `start` and `end` are seconds on the figure's axis, where 0 is the incident. Without them it
+    shows the last steps, and compresses the wait that follows.
+    """
+    shown = Timeline(cast, ranks, group)
+    frame = shown.frame if start is None and end is None else _chosen_frame(shown, start, end)
+    ax = canvas.axes_for(ax, INCHES_PER_ROW * len(shown.tracks))
+    if not any(len(track.spans) for track in shown.tracks):
+        return canvas.say_instead(ax, cast.verdict, "The evidence holds no call to draw.")
+    canvas.set_title(ax, cast.verdict)
+    canvas.set_rows(ax, [track.row for track in shown.tracks])
+    _set_time_axis(ax, shown, frame)
+    legend: dict[str, Artist] = {}
+    for y, track in enumerate(shown.tracks):
+        legend |= _draw_bars(ax, y, track, frame) | _draw_marks(ax, y, track, frame)
+        _write_caption(ax, y, track, frame)
+    order = [*BARS, *(name for name, _ in MARKS.values())]
+    canvas.set_legend(ax, {name: legend[name] for name in order if name in legend})
+    return ax
+
+
+def _chosen_frame(shown: Timeline, start: float | None, end: float | None) -> Frame:
+    lives = np.array([track.alive for track in shown.tracks])
+    frame = Frame(lives.min() if start is None else start, lives.max() if end is None else end)
+    if not frame.start < frame.end:
+        raise ValueError(f"start ({frame.start:g}) must be before end ({frame.end:g})")
+    return frame
+
+
+def _set_time_axis(ax: Axes, shown: Timeline, frame: Frame) -> None:
+    label = f"time from {shown.zero_is}"
+    if (knee := frame.knee) is not None:
+        ratio = frame.compression
+        ax.set_xscale("function", functions=(_bent(knee, 1 / ratio), _bent(knee, ratio)))
+        ax.axvline(knee, color=FAINT, linestyle=(0, (3, 3)), linewidth=0.8, zorder=0)
+        before = [t for t in MaxNLocator(5).tick_values(frame.start, 0) if frame.start <= t <= 0]
+        step = next((s for s in ROUND_SECONDS if frame.end <= 5 * s), frame.end / 4)
+        after = np.arange(step, frame.end, step)
+        if frame.end < 2:
+            after = np.array(MaxNLocator(4).tick_values(0, frame.end))
+        after = after[(after > knee + 0.08 * (frame.end - knee)) & (after <= frame.end)]
+        ax.set_xticks([*before, *after] if shown.has_durations else before)
+        if shown.has_durations:
+            label += f"; right of the dashed line it runs {ratio:,.0f} times as fast"
+    ax.set_xlim(frame.start, frame.end)
+    ax.xaxis.set_major_formatter(FuncFormatter(_time_label))
+    if not shown.is_timed:
+        ax.set_xticks([])
+        label = "order of events; the evidence has no times"
+    ax.set_xlabel(label, fontsize=canvas.SMALL, color=FAINT)
+
+
+def _bent(knee: float, slope: float) -> Callable[[Any], Any]:
+    return lambda x: np.where(x > knee, knee + (x - knee) * slope, x)
+
+
+def _time_label(seconds: float, _: object) -> str:
+    size = round(abs(seconds), 9)
+    text = f"{size * 1000:.6g} ms" if size < 1 else f"{size:.6g} s"
+    text = f"{size / 60:g} min" if size >= 120 and not size % 60 else text
+    return ("\N{MINUS SIGN}" if seconds < 0 else "+") + text if size else "0"
+
+
+def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist]:
+    spans = track.spans[(track.spans["end"] >= frame.start) & (track.spans["start"] <= frame.end)]
+    # A call that never finished runs to the edge, wherever its rank was ended.
+    spans["end"][(spans["style"] == Style.UNFINISHED) & (spans["end"] >= track.alive[1])] = np.inf
+    waits = {style: spans[spans["style"] == style][["blocked", "end"]] for style in Style}
+    visible = ((frame.knee or frame.end) - frame.start) / 500
+    is_async = (spans["blocked"] - spans["start"] > visible) | (spans["blocked"] == spans["end"])
+    finished = waits[Style.FINISHED]
+    bars = {
+        "working": [track.alive] if track.rank else [],
+        "culprit": track.gaps,
+        "in flight": spans[is_async][["start", "blocked"]].tolist(),
+        "waiting in a call": finished[finished["end"] > finished["blocked"]].tolist(),
+        "never finished": waits[Style.UNFINISHED].tolist(),
+        "culprit's call": waits[Style.BLAMED].tolist(),
+    }
+    legend: dict[str, Artist] = {}
+    for name, extents in bars.items():
+        ends = np.array([e for e in extents if e[1] >= frame.start and e[0] <= frame.end])
+        if len(ends):
+            half = BAR / (7 if name == "in flight" else 2)
+            corners = np.empty((len(ends), 4, 2))
+            corners[..., 0] = ends.clip(frame.start, frame.end)[:, [0, 0, 1, 1]]
+            corners[..., 1] = [y - half, y + half, y + half, y - half]
+            ax.add_collection(PolyCollection(list(corners), **BARS[name]), autolim=False)
+            legend[name] = Patch(**BARS[name])
+            if name == "in flight":
+                legend[name] = Line2D([], [], color=UNFINISHED, linewidth=3)
+    return legend
+
+
+def _draw_marks(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist]:
+    legend: dict[str, Artist] = {}
+    marks = [mark for mark in track.marks if frame.start <= mark.at <= frame.end]
+    for kind, (name, style) in MARKS.items():
+        if times := [mark.at for mark in marks if mark.kind == kind]:
+            heights = [y - BAR / 2 - 0.09] * len(times)
+            (legend[name],) = ax.plot(times, heights, ls="", color=INK, clip_on=False, **style)
+    if y == 0 or track.row.is_culprit:
+        _write_labels(ax, y, [(m.at, m.text) for m in marks if m.kind == "label"], frame)
+    return legend
+
+
+def _write_labels(ax: Axes, y: int, labels: list[tuple[float, str]], frame: Frame) -> None:
+    """From the latest back, as many as have room."""
+    room_to, characters = 1.0, canvas.characters_across(ax, 7)
+    for at, text in reversed(labels):
+        x = (ax.transData + ax.transAxes.inverted()).transform((at, 0))[0]
+        if text and x + (len(text[:30]) + 1) / characters <= room_to:
+            place, room_to = (at, y - BAR / 2), x
+            ax.annotate(canvas.literal(text, 30), place, (2, 2), textcoords="offset points", size=7)
+
+
+def _write_caption(ax: Axes, y: int, track: Track, frame: Frame) -> None:
+    """Inside the long wait if there is one, or else under the row."""
+    if track.caption is None:
+        return
+    unfinished = track.spans[track.spans["style"] != Style.FINISHED]
+    extents = [*track.gaps[-1:], *unfinished[["blocked", "end"]].tolist()]
+    inside = frame.knee is not None and any(
+        start <= frame.knee and end > 0.9 * frame.end for start, end in extents
+    )
+    room = canvas.characters_across(ax, bold=track.row.is_culprit)
+    room = int(room * WAIT_SHARE) if inside else room
+    text = canvas.literal(track.caption.within(room), room)
+    color = CULPRIT if track.row.is_culprit else FAINT
+    ax.annotate(
+        text,
+        (1 - WAIT_SHARE, y) if inside else (1, y + BAR / 2 * bool(track.rank)),
+        (6, -0.5) if inside else (0, -2),
+        xycoords=ax.get_yaxis_transform(),
+        textcoords="offset points",
+        ha="left" if inside else "right",
+        va="center" if inside else "top",
+        color="white" if inside else color,
+        fontsize=canvas.SMALL,
+        fontweight="bold" if track.row.is_culprit else "normal",
+        annotation_clip=False,
+    )
