@@ -11,6 +11,7 @@ from tests.harness import REPOSITORY, RunningJob, sidecars_under
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["MPLBACKEND"] = "agg"
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
 
 

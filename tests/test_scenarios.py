@@ -10,6 +10,7 @@ import ncclwatch
 from ncclwatch.demo.catalog import SCENARIOS, play
 from ncclwatch.model.wording import ranks_named
 from tests.harness import RunningJob, sidecars_under, until
+from tests.looking import check_views
 
 # Most of a scenario's time is spent waiting for its timeout.
 JOBS_AT_ONCE = 7
@@ -95,6 +96,11 @@ def test_scenario(played, name):
     else:
         assert job.exit_codes() == [0] * scenario.ranks, job.log
         assert len(job.messages) == (2 if name == "long-checkpoint" else 0), job.log
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_view_shows_the_scenario(played, name):
+    check_views(played[name].result().analyze(), figures=SCENARIOS[name].kind != "healthy")
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

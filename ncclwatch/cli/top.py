@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.options import read_options
 
 if TYPE_CHECKING:
@@ -69,6 +70,11 @@ class Top:
         running = list(running_spools(self.options))
         wanted = (path.expanduser() if path else self.options.dir).resolve()
         inside = [folder for folder in running if wanted in (folder, folder.parent)]
+        if path is None and not running and not wanted.exists():
+            raise EvidenceError(
+                "no watched job of yours runs on this node; give its output folder, or use"
+                " `ncclwatch attach` on a job that never enabled ncclwatch"
+            )
         self.others = len(running) - 1 if path is None else 0
         self.path = next(iter(inside or (running if path is None else ())), wanted)
         self.stacks_since: float | None = None

@@ -75,7 +75,7 @@ class Case:
     @property
     def telling_graph(self) -> WaitGraph:
         """The one that the verdict rests on."""
-        if self.verdict.kind in ("crash", "exited", "mismatch"):
+        if self.verdict.kind in ("crash", "exited", "mismatch", "transport"):
             return self.fallen
         return next((g for g in (self.stalled, self.blocked) if g.chain), self.fallen)
 

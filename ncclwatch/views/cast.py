@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.calls import Call, SetupCall, describe_call
 from ncclwatch.model.frames import Frame, telling_frame
 from ncclwatch.model.groups import WORLD_LABEL, Group
 from ncclwatch.model.job import Job
 from ncclwatch.model.verdict import Finding, Verdict, Waiting
 from ncclwatch.model.wording import rank_ranges, ranks_named
 
-MOST_ROWS, MOST_LONE_CULPRITS, LONGEST_NAME = 32, 16, 22
+MOST_ROWS, MOST_LONE_CULPRITS, LONGEST_NAME = 24, 12, 22
 Role = Literal["culprit", "waiting", "stopped", "ended", "running", "recorded", "missing"]
 Likeness = Callable[[int], Hashable]
 
@@ -90,10 +90,13 @@ class Cast:
         if role == "culprit":
             frame = telling_frame(finding.stack) if finding else None
             if kind in ("crash", "device") and rank.ending:
-                return Deed(rank.ending.describe().partition(":")[0], frame)
+                after = " after the call" * bool(frame and not rank.ending.stack)
+                return Deed(rank.ending.describe().partition(":")[0] + after, frame)
             if finding and finding.part == "call":
                 return Deed("left after the call" if frame else "left early", frame)
             return Deed("stuck" if frame else "never arrived", frame)
+        if wait and wait.began_at is None:
+            return Deed("is kept waiting")
         if wait:
             return self._about("waits in", wait.call)
         if rank.ending:
@@ -103,6 +106,8 @@ class Cast:
 
     def _about(self, lead: str, call: Call | SetupCall) -> Deed:
         name = short_name(call, is_numbered=self.verdict.kind != "slow")
+        if self.verdict.kind == "mismatch":
+            name += "".join(f" ({rest}" for rest in describe_call(call, True).split(", ", 1)[1:])
         return Deed(f"{lead} {name}", telling_frame(call.stack))
 
     def select(self, ranks: Iterable[int] | int | None) -> list[int]:

@@ -32,6 +32,7 @@ class Chain:
         rows = cast.fold(culprits, self._by_call, most=MOST_CULPRIT_NODES) + self._merged(
             sorted(involved - cast.culprits)
         )
+        rows.sort(key=lambda row: self.depths[row.ranks[0]])
         self.nodes = [
             Node(row, self.depths[row.ranks[0]], self._deed(row), row.ranks[0] in cast.waiting)
             for row in rows

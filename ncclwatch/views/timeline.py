@@ -20,6 +20,7 @@ CALLS_IN_FRAME, FEWEST_IN_FRAME, FURTHEST_CAUSE = 12, 3, 120
 # Of the width, for a wait that would otherwise squeeze the steps before it.
 WAIT_SHARE = 0.5
 SHORTEST_FRAME = 1e-3
+LAST_CALL, UNEQUAL_CALLS = "the last call", "the calls that differ"
 SPAN = np.dtype([("row", "i8"), ("start", "f8"), ("blocked", "f8"), ("end", "f8"), ("style", "u1")])
 Spans = NDArray[np.void]
 
@@ -91,13 +92,13 @@ class Timeline:
             return min(began), "the start of the wait"
         calls = (f.call for f in cast.verdict.evidence if isinstance(f.call, Call))
         if cast.verdict.kind == "mismatch" and (call := next(calls, None)):
-            return call.issued_at - cast.offset(call.rank), "the calls that differ"
+            return call.issued_at - cast.offset(call.rank), UNEQUAL_CALLS
         failed = (n for n in cast.culprits if n in cast.job.ranks)
         ends = [e.at - cast.offset(n) for n in failed if (e := cast.job.ranks[n].ending)]
         if ends and cast.verdict.kind != "slow":
             return min(ends), "the failure"
         latest = (_last_call_at(rank) - cast.offset(n) for n, rank in cast.job.ranks.items())
-        return max(latest, default=0.0), "the last call"
+        return max(latest, default=0.0), LAST_CALL
 
     def track(self, row: Row, most_calls: int | None = None) -> Track:
         """With a limit, it has the calls nearest to the incident."""
@@ -111,7 +112,9 @@ class Timeline:
         wait = cast.waiting.get(number)
         is_blocked = wait is not None and wait.began_at is not None
         if wait and is_blocked and self.has_durations:
-            deed = deed._replace(what=deed.what.replace("waits", f"waits {duration(wait.seconds)}"))
+            own = spans[spans["style"] > 0]
+            seconds = min(wait.seconds, (own["end"] - own["start"]).max(initial=0) or np.inf)
+            deed = deed._replace(what=deed.what.replace("waits", f"waits {duration(seconds)}"))
         caption = deed if row.is_culprit or is_blocked else None
         alive = (
             spans["start"].min(initial=last_seen) if len(spans) else rank.started_at - zero,
@@ -175,7 +178,7 @@ class Timeline:
         changes = sorted(rank.label_changes)[-(most_calls // 4 + 1) if most_calls else 0 :]
         for at, labels in map(rank.label_changes.__getitem__, changes):
             text = ", ".join(f"{name}={value}" for name, value in labels.items())
-            marks.append(Mark(at - zero, "label", text))
+            marks += [Mark(at - zero, "label", text)] * bool(labels)
         for finding in self.cast.verdict.evidence:
             if finding.part == "cause" and isinstance(finding.call, Call):
                 at = finding.call.issued_at - self.cast.offset(finding.call.rank) - self.zero
@@ -185,21 +188,29 @@ class Timeline:
         return sorted(marks)
 
     def _frame(self) -> Frame:
-        """The last steps before the incident, and all that followed it."""
+        """The last steps before the incident, and the wait that followed."""
         tracks = [track for track in self.tracks if len(track.spans)]
-        leads = [_lead(track.spans["start"]) for track in tracks]
-        lead = max(float(np.median(leads)) if leads else 0.0, SHORTEST_FRAME)
+        starts = [track.spans["start"][track.spans["row"] >= 0] for track in tracks]
+        lead = max(float(np.median([_lead(-own[::-1]) for own in starts] or [0])), SHORTEST_FRAME)
         for track in tracks:
             for mark in track.marks:
                 is_near = np.count_nonzero(track.spans["start"] > mark.at) <= FURTHEST_CAUSE
                 lead = max(lead, -1.1 * mark.at) if mark.kind == "cause" and is_near else lead
-        if self.zero_is == "the last call":
+        if self.zero_is == LAST_CALL:
             return Frame(-lead, 0.02 * lead)
-        if self.zero_is == "the calls that differ":
-            return Frame(-lead, lead / 2)
-        end = max((track.alive[1] for track in self.tracks), default=0.0)
-        knee = 0.12 * lead
-        return Frame(-lead, end, knee) if end > knee + 1.5 * lead else Frame(-lead, max(end, knee))
+        if self.zero_is == UNEQUAL_CALLS:
+            return Frame(-lead, max(lead / 2, *map(_lead, starts)))
+        waits = self.cast.situation.waiting
+        end = max((w.began_at + w.seconds - self.zero for w in waits if w.began_at), default=0.0)
+        if self.has_durations and end > 0 and not any((own < 0).any() for own in starts):
+            return Frame(-0.04 * end, end)  # there are no earlier steps to make room for
+        unfinished = (track.spans["start"][track.spans["style"] > 0] for track in tracks)
+        arrived = max((float(own[0]) for own in unfinished if len(own)), default=0.0)
+        knee = max(0.12 * lead, 1.1 * arrived if arrived < max(2 * lead, end / 100) else 0.0)
+        lead = max(lead, knee / 4)
+        return (
+            Frame(-lead, end, knee) if end > 2 * knee + 1.5 * lead else Frame(-lead, max(end, knee))
+        )
 
 
 def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
@@ -210,9 +221,9 @@ def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
     return slice(max(stop - count, 0), max(stop, count))
 
 
-def _lead(starts: NDArray[np.float64]) -> float:
-    """How long its last calls before zero took, less any pause that would dwarf them."""
-    ages = -starts[starts < 0][::-1][:CALLS_IN_FRAME]
+def _lead(distances: NDArray[np.float64]) -> float:
+    """How far from zero its next few calls reach, less any pause that would dwarf them."""
+    ages = distances[distances > 0][:CALLS_IN_FRAME]
     dwarfing = np.flatnonzero(ages[FEWEST_IN_FRAME:] > 10 * ages[FEWEST_IN_FRAME - 1 : -1])
     kept = ages[: FEWEST_IN_FRAME + dwarfing[0]] if len(dwarfing) else ages
     return 1.05 * float(kept[-1]) if len(kept) else 0.0

@@ -33,14 +33,13 @@ def alignment(
 ) -> Axes:
     """A group's ranks by sequence number. By default, the group and the call where they part."""
     grid = Grid(cast, group, around)
-    ax = canvas.axes_for(ax, INCHES_PER_ROW * len(grid.rows))
+    share = 0.55 + 0.45 * len(grid.columns) / COLUMNS
+    ax = canvas.axes_for(ax, INCHES_PER_ROW * len(grid.rows), share)
     if grid.group is None or not grid.columns:
         return canvas.say_instead(ax, cast.verdict, "The evidence holds no numbered collective.")
     canvas.set_title(ax, cast.verdict)
     canvas.set_rows(ax, grid.rows)
-    ax.set_xlim(
-        grid.columns[-1] + 0.5 - max(len(grid.columns), COLUMNS // 2), grid.columns[-1] + 0.5
-    )
+    ax.set_xlim(grid.columns[0] - 0.5, grid.columns[-1] + 0.5)
     ax.set_xticks(grid.columns, [f"#{seq}" for seq in grid.columns])
     ax.set_xlabel(canvas.literal(f"calls of {grid.group.label}"), size=canvas.SMALL, color=FAINT)
     ax.spines["bottom"].set_visible(False)

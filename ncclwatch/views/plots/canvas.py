@@ -21,15 +21,14 @@ from ncclwatch.views.terminal import printable
 
 WIDTH_INCHES, MARGIN_INCHES = 11.0, 1.7
 SMALL, NORMAL = 8, 9
-LONGEST_REMARK = 42
+LONGEST_REMARK = 52
 REGULAR, BOLD = 0.52, 0.6  # a character's width, as a share of the font's size
 
 
-def axes_for(ax: Axes | None, inches: float) -> Axes:
+def axes_for(ax: Axes | None, inches: float, share_of_width: float = 1.0) -> Axes:
     if ax is None:
-        _, ax = pyplot.subplots(
-            figsize=(WIDTH_INCHES, inches + MARGIN_INCHES), layout="constrained"
-        )
+        size = WIDTH_INCHES * share_of_width, inches + MARGIN_INCHES
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
     return ax
 
 
@@ -45,10 +44,8 @@ def characters_across(ax: Axes, size: float = SMALL, bold: bool = False) -> int:
 
 
 def set_title(ax: Axes, verdict: Verdict) -> None:
-    lines = textwrap.wrap(
-        sentence(f"{verdict.summary} ({verdict.kind})"), characters_across(ax, 11, bold=True)
-    )
-    text = "\n".join(map(literal, lines[:3]))
+    title, width = sentence(f"{verdict.summary} ({verdict.kind})"), characters_across(ax, 11, True)
+    text = "\n".join(map(literal, textwrap.wrap(title, int(0.95 * width), max_lines=3)))
     ax.set_title(text, loc="left", fontsize=11, fontweight="bold", pad=8)
 
 

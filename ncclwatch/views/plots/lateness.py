@@ -42,10 +42,9 @@ def lateness(
         rows = cast.fold(chosen, lambda rank: (levels[rank], cast.wait_kind(rank)), levels.get)
         shown = np.array([np.nanmean(table[np.searchsorted(chosen, r.ranks)], 0) for r in rows])
         row_means = np.nanmean(shown, axis=1)
-    # One long pause, such as the start of the job, must not wash out all the rest.
-    top = max(
-        np.nanquantile(shown, 0.9, axis=1).max(where=row_means >= 0, initial=0), LEAST_SCALE_SECONDS
-    )
+        # One long pause, such as the start of the job, must not wash out all the rest.
+        usual = np.nan_to_num(np.nanquantile(shown, 0.9, axis=1))
+    top = max(usual.max(), LEAST_SCALE_SECONDS)
     unit, per_second = ("ms", 1000) if top < 2 else ("s", 1)
 
     ax = canvas.axes_for(ax, INCHES_PER_ROW * len(rows))
@@ -65,7 +64,12 @@ def lateness(
     ax.set_xlabel("seconds before the last call", size=canvas.SMALL, color=FAINT)
     for y, (row, mean) in enumerate(zip(rows, row_means, strict=True)):
         average = f"{mean * per_second:,.1f} {unit} on average" if mean >= 0 else ""
-        canvas.write_beside(ax, y, row, [average, "then never arrived" * _is_absent(cast, row)])
+        canvas.write_beside(
+            ax,
+            y,
+            row,
+            [average, ("then " * bool(average) + "never arrived") * _is_absent(cast, row)],
+        )
     key = ax.inset_axes((0, 0, 0.35, 0.09), transform=canvas.strip_below(ax))
     extend = "max" if np.nanmax(shown, initial=0) > top else "neither"
     bar = ax.figure.colorbar(image, key, orientation="horizontal", extend=extend)

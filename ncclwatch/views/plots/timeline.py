@@ -15,9 +15,9 @@ from ncclwatch.model.groups import Group
 from ncclwatch.views.cast import Cast
 from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WAITED, WORKING
 from ncclwatch.views.plots import canvas
-from ncclwatch.views.timeline import WAIT_SHARE, Frame, Style, Timeline, Track
+from ncclwatch.views.timeline import Frame, Style, Timeline, Track
 
-INCHES_PER_ROW, BAR = 0.42, 0.5
+INCHES_PER_ROW, BAR, TICK_CHARACTERS = 0.42, 0.5, 11
 BARS: dict[str, dict[str, Any]] = {
     "working": {"facecolor": WORKING},
     "in flight": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 0.8},
@@ -56,6 +56,7 @@ def timeline(
         return canvas.say_instead(ax, cast.verdict, "The evidence holds no call to draw.")
     canvas.set_title(ax, cast.verdict)
     canvas.set_rows(ax, [track.row for track in shown.tracks])
+    ax.set_ylim(bottom=len(shown.tracks) - 0.3)  # room for the last row's caption
     _set_time_axis(ax, shown, frame)
     legend: dict[str, Artist] = {}
     for y, track in enumerate(shown.tracks):
@@ -79,14 +80,16 @@ def _set_time_axis(ax: Axes, shown: Timeline, frame: Frame) -> None:
     if (knee := frame.knee) is not None:
         ratio = frame.compression
         ax.set_xscale("function", functions=(_bent(knee, 1 / ratio), _bent(knee, ratio)))
+        ax.set_xlim(frame.start, frame.end)
         ax.axvline(knee, color=FAINT, linestyle=(0, (3, 3)), linewidth=0.8, zorder=0)
-        before = [t for t in MaxNLocator(5).tick_values(frame.start, 0) if frame.start <= t <= 0]
+        before = MaxNLocator(5).tick_values(frame.start, knee)
         step = next((s for s in ROUND_SECONDS if frame.end <= 5 * s), frame.end / 4)
-        after = np.arange(step, frame.end, step)
-        if frame.end < 2:
-            after = np.array(MaxNLocator(4).tick_values(0, frame.end))
-        after = after[(after > knee + 0.08 * (frame.end - knee)) & (after <= frame.end)]
-        ax.set_xticks([*before, *after] if shown.has_durations else before)
+        after = (
+            step * np.arange(1, 6) if frame.end > 2 else MaxNLocator(4).tick_values(0, frame.end)
+        )
+        ticks = [float(t) for t in before if frame.start <= t <= knee]
+        ticks += [float(t) for t in after if knee < t <= frame.end and shown.has_durations]
+        ax.set_xticks(_spaced_out(ax, ticks, frame))
         if shown.has_durations:
             label += f"; right of the dashed line it runs {ratio:,.0f} times as fast"
     ax.set_xlim(frame.start, frame.end)
@@ -95,6 +98,13 @@ def _set_time_axis(ax: Axes, shown: Timeline, frame: Frame) -> None:
         ax.set_xticks([])
         label = "order of events; the evidence has no times"
     ax.set_xlabel(label, fontsize=canvas.SMALL, color=FAINT)
+
+
+def _spaced_out(ax: Axes, ticks: list[float], frame: Frame) -> list[float]:
+    kept, least = ticks[:1], TICK_CHARACTERS / canvas.characters_across(ax)
+    for tick in ticks[1:]:
+        kept += [tick] * (_share(ax, tick, frame) - _share(ax, kept[-1], frame) >= least)
+    return kept
 
 
 def _bent(knee: float, slope: float) -> Callable[[Any], Any]:
@@ -155,35 +165,41 @@ def _write_labels(ax: Axes, y: int, labels: list[tuple[float, str]], frame: Fram
     """From the latest back, as many as have room."""
     room_to, characters = 1.0, canvas.characters_across(ax, 7)
     for at, text in reversed(labels):
-        x = (ax.transData + ax.transAxes.inverted()).transform((at, 0))[0]
+        x = _share(ax, at, frame)
         if text and x + (len(text[:30]) + 1) / characters <= room_to:
             place, room_to = (at, y - BAR / 2), x
             ax.annotate(canvas.literal(text, 30), place, (2, 2), textcoords="offset points", size=7)
 
 
 def _write_caption(ax: Axes, y: int, track: Track, frame: Frame) -> None:
-    """Inside the long wait if there is one, or else under the row."""
+    """Inside the long wait if it has room, or else under the row."""
     if track.caption is None:
         return
     unfinished = track.spans[track.spans["style"] != Style.FINISHED]
     extents = [*track.gaps[-1:], *unfinished[["blocked", "end"]].tolist()]
-    inside = frame.knee is not None and any(
-        start <= frame.knee and end > 0.9 * frame.end for start, end in extents
-    )
-    room = canvas.characters_across(ax, bold=track.row.is_culprit)
-    room = int(room * WAIT_SHARE) if inside else room
-    text = canvas.literal(track.caption.within(room), room)
-    color = CULPRIT if track.row.is_culprit else FAINT
+    extents = [(_share(ax, start, frame), _share(ax, end, frame)) for start, end in extents]
+    left, right = max(extents, key=lambda extent: extent[1] - extent[0], default=(0.0, 0.0))
+    across = canvas.characters_across(ax, bold=track.row.is_culprit)
+    text = track.caption.within(room := int(across * (right - left)) - 2)
+    place: dict[str, Any]
+    if inside := len(text) <= room:
+        place = {"xy": (left, y), "xytext": (6, -0.5), "ha": "left", "va": "center"}
+    else:
+        text, below = track.caption.within(across), y + BAR / 2 * bool(track.rank)
+        place = {"xy": (1, below), "xytext": (0, -2), "ha": "right", "va": "top"}
     ax.annotate(
-        text,
-        (1 - WAIT_SHARE, y) if inside else (1, y + BAR / 2 * bool(track.rank)),
-        (6, -0.5) if inside else (0, -2),
+        canvas.literal(text, across),
         xycoords=ax.get_yaxis_transform(),
         textcoords="offset points",
-        ha="left" if inside else "right",
-        va="center" if inside else "top",
-        color="white" if inside else color,
+        color="white" if inside else CULPRIT if track.row.is_culprit else FAINT,
         fontsize=canvas.SMALL,
         fontweight="bold" if track.row.is_culprit else "normal",
         annotation_clip=False,
+        **place,
     )
+
+
+def _share(ax: Axes, at: float, frame: Frame) -> float:
+    """Of the way across the axes."""
+    at = min(max(at, frame.start), frame.end)
+    return float((ax.transData + ax.transAxes.inverted()).transform((at, 0))[0])

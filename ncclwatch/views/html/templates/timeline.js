@@ -2,7 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const svg = byId("timeline");
-const ROW = 44, BAR = 20, TOP = 18, RIGHT = 24, CHARACTER = 7;
+const ROW = 44, BAR = 20, TOP = 18, RIGHT = 32, CHARACTER = 7;
 const MARKS = { sample: "▾", label: "╷", cause: "◆", end: "✕" };
 const left = 24 + 7.5 * Math.max(...data.tracks.map((track) => track.name.length));
 const lives = data.tracks.filter((track) => track.alive);
