@@ -54,7 +54,7 @@ def perfetto_events(verdict):
 
 def check_views(verdict, figures=True):
     titles = [e["args"]["name"] for e in perfetto_events(verdict) if e["name"] == "process_name"]
-    blamed = [int(title.split()[1]) for title in titles if title.endswith("CULPRIT")]
+    blamed = [int(title.split()[2]) for title in titles if title.startswith("CULPRIT")]
     assert blamed == [rank for rank in verdict.culprits if rank in verdict.job.ranks]
     assert verdict.to_html().count('<tr class="culprit">') == len(verdict.culprits)
     for plot in PLOTS * figures:

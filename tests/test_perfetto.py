@@ -12,7 +12,7 @@ from tests.synthetic import Script
 
 
 def slices_of(events, rank):
-    return [event for event in events if event["ph"] == "X" and event["pid"] == rank + 1]
+    return [event for event in events if event["ph"] == "X" and event["pid"] % 10**7 == rank]
 
 
 def test_each_rank_is_a_process_with_all_its_calls(tmp_path, capsys):

@@ -83,8 +83,10 @@ class Cast:
         rank, wait, kind = self.job.ranks.get(number), self.waiting.get(number), self.verdict.kind
         if rank is None:
             return Deed("left no trace")
+        if finding and kind == "slow" and role == "culprit":
+            return Deed("slow before the call", telling_frame(finding.stack))
         if finding and finding.call and (role == "culprit" or kind == "mismatch"):
-            lead = {"slow": "late to", "mismatch": "called"}.get(kind, "waits in")
+            lead = "called" if kind == "mismatch" else "waits in"
             lead = "out of step from" if finding.part == "cause" else lead
             return self._about(lead, finding.call)
         if role == "culprit":
@@ -105,7 +107,7 @@ class Cast:
         return Deed("not waiting" if role == "recorded" else role)
 
     def _about(self, lead: str, call: Call | SetupCall) -> Deed:
-        name = short_name(call, is_numbered=self.verdict.kind != "slow")
+        name = short_name(call)
         if self.verdict.kind == "mismatch":
             name += "".join(f" ({rest}" for rest in describe_call(call, True).split(", ", 1)[1:])
         return Deed(f"{lead} {name}", telling_frame(call.stack))
@@ -174,12 +176,12 @@ class Cast:
         return {wait: _kind(wait.call) for wait in self.situation.waiting}
 
 
-def short_name(call: Call | SetupCall, is_numbered: bool = True) -> str:
+def short_name(call: Call | SetupCall) -> str:
     if isinstance(call, SetupCall):
         return call.function
     if call.tag is not None and call.peer is not None:
         return f"{call.op} {'to' if call.op == 'send' else 'from'} {call.peer}"
-    name = f"{call.op} #{call.seq}" if call.seq and is_numbered else call.op
+    name = f"{call.op} #{call.seq}" if call.seq else call.op
     in_subgroup = call.seq and call.group and call.group.label != WORLD_LABEL
     return f"{name} of {call.group.label}" if call.group and in_subgroup else name
 

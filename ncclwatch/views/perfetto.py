@@ -15,6 +15,8 @@ from ncclwatch.views.timeline import Style, Timeline, Track
 # Perfetto gets slow to open beyond this, and a browser tab soon runs out of memory.
 MOST_CALLS, FEWEST_FOR_A_RANK = 200_000, 4
 TRACKS_PER_RANK = 16
+# Perfetto keeps 0 for the kernel, and shows the pid, which so ends in the rank.
+FIRST_PID = 10_000_000
 LOOK_FIELDS = ("op", "group", "stack", "dtype", "peer", "reduce_op", "state", "thread")
 
 
@@ -58,15 +60,15 @@ class PerfettoTrace:
     def _events(self, track: Track) -> Iterator[str]:
         assert track.rank is not None
         rank, is_culprit = track.rank, track.row.is_culprit
-        pid = rank.rank + 1  # Perfetto keeps 0 for the kernel's idle task
+        pid = rank.rank + FIRST_PID
 
         def event(phase: str, name: str, thread: int = 0, **fields: object) -> str:
             ids = {"pid": pid, "tid": _tid(pid, thread)}
             return json.dumps({"ph": phase, "name": printable(name), **ids, **fields})
 
-        title = f"rank {rank.rank}{rank.whereabouts}" + " - CULPRIT" * is_culprit
+        title = "CULPRIT: " * is_culprit + f"rank {rank.rank}{rank.whereabouts}"
         yield event("M", "process_name", args={"name": printable(title)})
-        order = rank.rank - self.cast.job.world_size * is_culprit
+        order = rank.rank + (0 if is_culprit else self.cast.job.world_size)
         yield event("M", "process_sort_index", args={"sort_index": order})
         free_from = [0]
         yield from self._calls(track, pid, free_from)
@@ -119,7 +121,7 @@ class PerfettoTrace:
 
 def _tid(pid: int, thread: int) -> int:
     """Unique in the file, and never equal to a pid."""
-    return (1 << 21) + pid * TRACKS_PER_RANK + thread
+    return pid * TRACKS_PER_RANK + thread
 
 
 def _look(call: Call | SetupCall, style: Style) -> tuple[str, str]:

@@ -1,13 +1,17 @@
 import os
+import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import hang, logs, recording
+PARTS = ("recording", "hang", "logs", "views")
 
-with tempfile.TemporaryDirectory() as scratch:
-    os.environ.update(NCCLWATCH_DIR=f"{scratch}/traces", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(OMP_NUM_THREADS="1")
-    print("| What | ncclwatch | Peer |\n|---|---|---|")
-    for measure in (recording.measure, hang.measure, logs.measure):
-        for row in measure(Path(scratch)):
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", MPLBACKEND="agg")
+print("| What | ncclwatch | Peer |\n|---|---|---|")
+for part in sys.argv[1:] or PARTS:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["NCCLWATCH_DIR"] = f"{scratch}/traces"
+        for row in import_module(f"benchmarks.{part}").measure(Path(scratch)):
             print(f"| {' | '.join(row)} |", flush=True)
