@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ncclwatch.model.job import Job
     from ncclwatch.views.report import LoadedJob, Report
 
-__all__ = ["EvidenceError", "analyze", "disable", "enable", "label", "load"]
+__all__ = ["EvidenceError", "analyze", "disable", "enable", "label", "load", "ray_env"]
 
 
 def enable(
@@ -77,6 +77,22 @@ def label(**labels: object) -> AbstractContextManager[None]:
     from ncclwatch.capture.labels import LabelScope
 
     return LabelScope(labels)
+
+
+def ray_env(**runtime_env: Any) -> dict[str, Any]:
+    """For `ray.init(runtime_env=...)`: it enables every worker, with this process's options.
+
+    Args:
+        runtime_env: Further fields of Ray's, such as `env_vars`.
+    """
+    from ncclwatch.model.options import read_options
+
+    ours = {name: value for name, value in os.environ.items() if name.startswith("NCCLWATCH_")}
+    ours["NCCLWATCH_DIR"] = str(read_options()[0].dir)  # workers run in a folder of Ray's
+    if "worker_process_setup_hook" in runtime_env:
+        raise ValueError("Ray takes one set-up hook; call ncclwatch.enable() in yours instead")
+    hook = {"worker_process_setup_hook": "ncclwatch.enable"}
+    return runtime_env | hook | {"env_vars": ours | runtime_env.get("env_vars", {})}
 
 
 def load(*paths: str | os.PathLike[str]) -> LoadedJob:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import ncclwatch
-from ncclwatch.trace.spool import Spool, spool_root
+from ncclwatch.trace.spool import Spool
 
 REPOSITORY = Path(__file__).parents[1]
 PATIENCE_SECONDS = 60
@@ -80,7 +80,7 @@ class RunningJob:
 
     @property
     def spools(self):
-        return Spool.all_under(spool_root(self.spool_dir))
+        return Spool.on_this_node(self.spool_dir)
 
     def wait_for_file(self, name):
         until((self.folder / name).exists, lambda: self.log)
@@ -125,12 +125,20 @@ class RunningJob:
         return ncclwatch.load(self.output)
 
 
-def torchrun(module, ranks, *options):
-    """Run to the end, and return everything that was printed."""
+def torchrun_command(ranks):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [
+        *command,
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+
+
+def torchrun(module, ranks, *options, args=()):
+    """Run to the end, and return everything that was printed."""
     with subprocess.Popen(
-        [*command, *options, "--module", module],
+        [*torchrun_command(ranks), *options, "--module", module, *args],
         cwd=REPOSITORY,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

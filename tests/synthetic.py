@@ -24,6 +24,7 @@ class Process:
         self.rank, self.host, self.skew = rank, "node0", 0.0
         self.rows, self.counts, self.group_ids = [], {}, {}
         self.stacks, self.splits, self.errors = {}, {}, {}
+        self.replays = False
         self.fields = {}  # of its `Rank`
 
     def clock(self, at):
@@ -82,7 +83,9 @@ class Process:
         rows = [tuple(row[name] for name in RECORD.names) for row in self.rows]
         progress = {"gloo": Progress.HOST}
         memberships = {
-            number: Membership(group, timeout, progress.get(group.backend, Progress.QUEUE))
+            number: Membership(
+                group, timeout, progress.get(group.backend, Progress.QUEUE), has_graphs=self.replays
+            )
             for group, number in self.group_ids.items()
         }
         fields = {

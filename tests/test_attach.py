@@ -2,14 +2,13 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
 import ncclwatch
 from ncclwatch.cli.main import main
 from ncclwatch.probes import ranks
-from tests.harness import REPOSITORY, findings, functions, until
+from tests.harness import REPOSITORY, findings, functions, torchrun_command, until
 from tests.jobs import unwatched
 
 
@@ -38,9 +37,7 @@ def attach(capsys, *pids):
 
 
 def test_the_straggler_of_a_torchrun_job_is_named(tmp_path, only, capsys):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [REPOSITORY / "tests/jobs/unwatched.py", tmp_path]
+    command = [*torchrun_command(3), REPOSITORY / "tests/jobs/unwatched.py", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as launcher:
         try:
             until(lambda: len(list(tmp_path.glob("ready-*"))) == 3)

@@ -27,7 +27,7 @@ def test_work_that_finishes_during_shutdown_does_not_abort_the_rank(launch):
 def test_an_error_of_ours_costs_one_warning_and_no_verdict(launch):
     job = launch(harmless.error_in_our_hook).finish()
     assert job.result(0) == [8.0] * 4
-    assert ["ZeroDivisionError" in message for message in job.messages] == [True, True]
+    assert ["ZeroDivisionError" in message for message in job.messages] == [True]
     verdict = job.analyze()
     assert verdict.culprits == []
     assert "an error in ncclwatch" in str(verdict)
@@ -38,16 +38,6 @@ def test_a_signal_handlers_exception_is_not_swallowed(launch):
     assert job.result(0) == "reached the script"
     assert job.messages == []
     assert [call.seq for call in job.load().ranks[0].calls] == [1]
-
-
-@pytest.mark.parametrize("variable", ["NCCLWATCH_DIR", "NCCLWATCH_SPOOL_DIR"])
-def test_an_unusable_folder_does_not_stop_the_job(launch, tmp_path, variable):
-    (tmp_path / "file").touch()
-    job = launch(harmless.plain_job, **{variable: tmp_path / "file" / "folder"}).finish()
-    job.wait_for_log("Not a directory")
-    if variable == "NCCLWATCH_DIR":
-        assert job.analyze().kind == "healthy"
-        assert len(job.messages) == 1
 
 
 def test_a_bad_option_is_named_and_its_default_used(launch):

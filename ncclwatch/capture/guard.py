@@ -1,6 +1,6 @@
 """No error of ours reaches the user's code."""
 
-import os
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from ncclwatch.capture import state
+from ncclwatch.capture.warning import warn
 
 T = TypeVar("T")
 
@@ -22,17 +23,18 @@ def safely(function: Callable[..., T], *args: Any) -> T | None:
         if not state.broken:
             state.broken, state.recorder = True, None
             reason = describe(error)
-            warn(f"recording has stopped in process {os.getpid()}, and the job runs on: {reason}")
+            warn("recording has stopped, and the job runs on", f": {_cause(error)}")
             if state.session is not None:
                 with suppress(Exception):
                     state.session.pause(f"an error in ncclwatch ({reason})")
         return None
 
 
-def warn(text: str) -> None:
-    # Not `warnings.warn`, which the user may have turned into errors.
-    with suppress(OSError):
-        os.write(2, f"ncclwatch: {text}\n".encode(errors="replace"))
+def _cause(error: Exception) -> str:
+    cause, torch = describe(error), sys.modules.get("torch")
+    if torch and isinstance(error, (AttributeError, ImportError)):
+        return f"torch {torch.__version__} lacks an interface that it needs ({cause})"
+    return cause
 
 
 def describe(error: BaseException) -> str:

@@ -1,9 +1,15 @@
 """Run a callback as soon as the user's own code has imported a module."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+
+# Every Python process under `ncclwatch run` loads this file, so it does not even import `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
 
 
 class ImportWatch:
@@ -23,11 +29,11 @@ class ImportWatch:
         # Libraries also look a module up just to see whether it exists, so hook the loader.
         # It belongs to this one module, and is left as it was found.
         if spec is not None and spec.loader is not None:
-            loader = spec.loader
+            loader, execute = spec.loader, spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                del vars(loader)["exec_module"]
-                loader.exec_module(module)
+                vars(loader).pop("exec_module", None)
+                execute(module)
                 if self in sys.meta_path:
                     sys.meta_path.remove(self)
                     self.callback()

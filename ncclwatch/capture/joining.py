@@ -16,9 +16,7 @@ from ncclwatch.capture.identity import (
     launch_hint,
     may_be_a_helper,
 )
-from ncclwatch.capture.placement import recording_pids
-from ncclwatch.capture.session import Session
-from ncclwatch.trace.spool import new_run_name
+from ncclwatch.model.run_name import new_run_name
 
 LATE_AGREEMENT_PATIENCE = 3.0
 
@@ -31,11 +29,17 @@ def on_enable() -> None:
         return
     # Start now if possible, so that a rank which never reaches init_process_group is sampled.
     identity = identity_from_launcher()
-    if identity and identity.world_size > 1 and not may_be_a_helper(recording_pids(state.options)):
-        _record_as(identity, launch_hint())
+    if identity and identity.world_size > 1:
+        from ncclwatch.capture.placement import recording_pids
+
+        if not may_be_a_helper(recording_pids(state.options)):
+            _record_as(identity, launch_hint())
 
 
 def on_init(arguments: dict[str, Any]) -> None:
+    from ncclwatch.capture.nccl_status import turn_on_flight_recorder
+
+    turn_on_flight_recorder()
     state.inherited_world = False
     if state.recorder is None:
         _record_as(identity_from_init(arguments), launch_hint(arguments.get("init_method")))
@@ -49,6 +53,7 @@ def on_store(store: Any, rank: int, world_size: int) -> None:
     proposal = Run(previous.id, previous.generation + 1) if previous else Run(new_run_name(), 0)
     agreed = agree_on_run(store, rank, proposal) if world_size > 1 else proposal
     _record_as(identity, launch_hint(), agreed or (proposal if previous else None))
+    _note_store(store)
 
 
 def _join_late() -> None:
@@ -67,6 +72,15 @@ def _join_late() -> None:
     _record_as(identity, launch_hint(distributed_c10d._default_pg_init_method), answers[-1])
     if state.session is not None:
         state.session.match_world(late=True)
+    _note_store(distributed_c10d._get_default_store())
+
+
+def _note_store(store: Any) -> None:
+    """The sidecar may need it to reach the other nodes."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if state.session is not None and isinstance(store, dist.TCPStore):
+        state.session.note_store(store.host, store.port)
 
 
 def _run_so_far(identity: Identity) -> Run | None:
@@ -77,6 +91,9 @@ def _run_so_far(identity: Identity) -> Run | None:
 
 def _record_as(identity: Identity, hint: str, run: Run | None = None) -> None:
     """Go on in the same ring, unless this process has become part of another job."""
+    # Here, since a process that never becomes a rank should load none of it.
+    from ncclwatch.capture.session import Session
+
     options, session = state.options, state.session
     if options is None:
         return

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch._C import _distributed_c10d as c10d
 
 from ncclwatch.capture.journal import Journal, LiveCall
+from ncclwatch.capture.warning import warn
 from ncclwatch.model.ops import State
 
 if TYPE_CHECKING:
@@ -33,7 +34,10 @@ def turn_on_flight_recorder() -> None:
 
 def nccl_status_key(backend: Any) -> str | None:
     """The backend's key in `pg_status`; None unless it is the classic NCCL backend."""
-    if isinstance(backend, getattr(c10d, "ProcessGroupNCCL", ())):
+    # From torch 2.15 the classic name may be an alias of the new backend. That one has a single
+    # counter, and files its status under a key that Python cannot read.
+    is_new = isinstance(backend, getattr(c10d, "ProcessGroupNCCL2", ()))
+    if isinstance(backend, getattr(c10d, "ProcessGroupNCCL", ())) and not is_new:
         return str(getattr(backend, "uid", ""))
     return None
 
@@ -43,12 +47,15 @@ class NcclStatus:
         self.journal = journal
         self.dump = getattr(c10d, "_dump_nccl_trace_json", None)  # torch 2.5
         self.queues: dict[Channel, deque[LiveCall]] = {}
-        self.read_ns = 0
+        self.read_ns, self.has_warned = 0, False
         # A group's first call and group set-up insert into the tables that the dump reads unlocked.
         self.table_writers: set[object] = set()
 
     def track(self, call: LiveCall) -> State:
         """Follow a launched call if its group allows, and return its state."""
+        if self.dump is None and not self.has_warned:
+            self.has_warned = True
+            warn("this torch hides NCCL's progress, so GPU and network faults cannot be named")
         # Sends and receives overwrite the same counters with numbers of their own.
         if self.dump is None or call.channel.peers:
             return State.UNKNOWN

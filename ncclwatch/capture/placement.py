@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ncclwatch.capture.sidecar_launch import start_sidecar
 from ncclwatch.model.options import Options
 from ncclwatch.trace.procfs import pid_namespace
-from ncclwatch.trace.spool import Spool, SpoolInfo, locked, spool_root
+from ncclwatch.trace.spool import Spool, SpoolInfo, locked, spool_roots
 
 
 def recording_pids(options: Options) -> set[int]:
-    spools = Spool.all_under(spool_root(options.spool_dir))
+    spools = Spool.on_this_node(options.spool_dir)
     return {ring.pid for spool in spools for ring in spool.rings() if ring.process_alive()}
 
 
@@ -23,14 +24,14 @@ def placed(
 
     Before the ranks have agreed on a run id, the hint is all that there is to go by.
     """
-    root = spool_root(options.spool_dir)
+    root = current.path.parent if current else spool_roots(options.spool_dir)[0]
     with locked(root):
         spools = Spool.all_under(root)
         of_this_run = (spool for spool in spools if run_id and spool.get("run") == run_id)
         if current in spools and current is not None:
             candidates = iter([current])
         else:
-            candidates = (spool for spool in spools if _has_room(spool, hint, rank))
+            candidates = (spool for spool in spools if _has_room(spool, _info(options, hint), rank))
         unclaimed = (spool for spool in candidates if not run_id or not spool.get("run"))
         spool = next(of_this_run, None) or next(unclaimed, None)
         if spool is None:
@@ -63,9 +64,10 @@ def _info(options: Options, hint: str) -> SpoolInfo:
     )
 
 
-def _has_room(spool: Spool, hint: str, rank: int) -> bool:
+def _has_room(spool: Spool, info: SpoolInfo, rank: int) -> bool:
     """A spool that already has this rank, or whose job is over, is that of an earlier launch."""
-    if spool.info.hint != hint or spool.get(f"rank-{rank}") is not None:
+    is_alike = replace(spool.info, working_folder=info.working_folder) == info
+    if not is_alike or spool.get(f"rank-{rank}") is not None:
         return False
     still_starting = spool.is_watched() and not spool.get("run")
     return still_starting or any(ring.process_alive() for ring in spool.rings())

@@ -98,6 +98,9 @@ class Recorder:
                 call.seq = _settle_count(channel)
         if not channel.on_host and _is_capturing():
             self.journal.close(call, State.CAPTURED)
+            if not channel.note.get("has_graphs"):
+                channel.note["has_graphs"] = True
+                self.journal.notes.put(Note.GROUP, channel.id, channel.note)
             return
         if channel.is_nccl:
             call.state = self.nccl.track(call)

@@ -1,9 +1,11 @@
 """The life of one rank's ring: made, moved to its run, paused and resumed."""
 
+import json
 import os
 import socket
 import sys
 import time
+from contextlib import suppress
 from itertools import count
 
 import torch
@@ -15,6 +17,7 @@ from ncclwatch.capture.journal import Journal
 from ncclwatch.capture.labels import write_labels
 from ncclwatch.capture.monitor import Monitor
 from ncclwatch.capture.placement import placed
+from ncclwatch.capture.rank_hooks import install_rank_hooks
 from ncclwatch.capture.recorder import Recorder
 from ncclwatch.capture.script_end import watch_script_end
 from ncclwatch.capture.setup_log import SetupLog
@@ -23,10 +26,12 @@ from ncclwatch.model.options import Options
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.notes import Note
 from ncclwatch.trace.ring import RingFile
+from ncclwatch.trace.spool import STORE_ADDRESS
 
 
 class Session:
     def __init__(self, options: Options, identity: Identity, hint: str, run: Run | None) -> None:
+        install_rank_hooks()  # first, so that a torch which they do not fit leaves no file
         self.options, self.identity, self.hint, self.run = options, identity, hint, run
         self.ring_name = RingFile.name_for_this_process()
         self.channel_ids, self.call_indexes, self.label_ids = count(1), count(1), count(1)
@@ -43,6 +48,7 @@ class Session:
 
     def record(self, identity: Identity, run: Run | None) -> None:
         """Begin or resume recording, or take in what is now known about the run."""
+        install_rank_hooks()
         self.identity, self.run = identity, run or self.run
         self._describe_process()
         run_id = self.run.id if self.run else None
@@ -64,6 +70,10 @@ class Session:
         state.recorder.channels.generation = self.run.generation if self.run else 0
         self.sidecar_pid = int(spool.get("sidecar") or 0)
         allow_sampling_by(self.sidecar_pid)
+
+    def note_store(self, host: str, port: int) -> None:
+        with suppress(OSError):  # a full spool costs only the exchange between nodes
+            self.spool.set(STORE_ADDRESS, json.dumps([host, port]))
 
     def match_world(self, late: bool = False, timeout: float | None = None) -> None:
         if self.monitor is not None:

@@ -13,7 +13,6 @@ from torch.distributed import distributed_c10d
 
 from ncclwatch.capture import joining, state
 from ncclwatch.capture.guard import safely
-from ncclwatch.capture.waits import let_callbacks_finish
 from ncclwatch.model.calls import DESTROY, INIT
 
 TIMED_FUNCTIONS = (INIT, "new_group", "split_group", DESTROY)
@@ -89,8 +88,7 @@ def _begin_timed_call(function: str, arguments: dict[str, Any]) -> Finish | None
     recorder.nccl.table_writers.add(writer)
     if function == DESTROY:
         recorder.exceptions.note_handled()
-        # Whatever drops a Gloo group last may hold the GIL while it joins the group's threads.
-        let_callbacks_finish(patience=1.0)
+        recorder.waits.before_teardown()
 
     def finish(error: BaseException | None) -> None:
         recorder.nccl.table_writers.discard(writer)

@@ -5,8 +5,9 @@ import sys
 from typing import Any
 
 from ncclwatch.capture import state
-from ncclwatch.capture.guard import safely, warn
+from ncclwatch.capture.guard import safely
 from ncclwatch.capture.import_watch import ImportWatch
+from ncclwatch.capture.warning import warn
 from ncclwatch.model.options import read_options
 
 
@@ -14,17 +15,28 @@ def enable(**keywords: Any) -> None:
     safely(_enable, keywords)
 
 
+def enable_until_the_script_does() -> None:
+    if state.options is None:
+        enable()
+        state.is_provisional = True
+
+
 def disable() -> None:
     safely(_disable)
 
 
 def _enable(keywords: dict[str, Any]) -> None:
-    if state.options is not None:
+    if state.options is not None and not state.is_provisional:
         return
-    state.options, complaints = read_options(**keywords)
-    state.broken = False
+    options, complaints = read_options(**keywords)
+    if options != state.options:
+        _disable()
+    is_installed, state.options = state.options is not None, options
+    state.broken, state.is_provisional = state.broken and is_installed, False
     if complaints:
         warn("; ".join(complaints))
+    if is_installed:
+        return
     if "torch" in sys.modules:
         _install()
     else:

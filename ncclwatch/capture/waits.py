@@ -100,6 +100,10 @@ class Waits:
                 self._follow(call, future)
             self.journal.slots.update(call)
 
+    def before_teardown(self) -> None:
+        """Whatever drops a Gloo group last may hold the GIL while it joins the group's threads."""
+        let_callbacks_finish(patience=1.0)
+
     def _unblock(self, call: LiveCall) -> None:
         call.blocked_ns = 0
         self.journal.slots.update(call)

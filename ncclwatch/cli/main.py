@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ncclwatch.cli import analyze, attach, demo, doctor, top
+from ncclwatch.cli import analyze, attach, demo, doctor, run, top
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.views.terminal import printable
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="ncclwatch", description="Find the rank that hangs a distributed PyTorch job."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (analyze, top, attach, doctor, demo):
+    for command in (run, analyze, top, attach, doctor, demo):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary)
         command.add_arguments(subparser)

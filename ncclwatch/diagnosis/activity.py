@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ncclwatch.model.process import STOPPED_STATES, Sample, ThreadSample
 
 BUSY_CPU = 0.1
+COMPUTING = "busy computing"
 NETWORK_LIBRARIES = {"socket", "ssl", "http", "requests", "urllib", "urllib3", "httpx", "grpc"}
 
 
@@ -16,6 +17,7 @@ class Activity(NamedTuple):
     advice: str  # may name {rank} and {place}
     live_advice: str = ""  # for while the process exists; may name {pid}
     waits_on_helpers: bool = False  # its threads or child processes may hold the answer
+    hides_a_wait: bool = False  # it may be waiting for its peers, out of our sight
     is_lock: bool = False  # another thread of the rank may be what it waits for
 
     @property
@@ -76,6 +78,15 @@ ACTIVITIES = (
         " {place}, TORCH_LOGS=recompiles says why; an extension may wait on a stale lock file.",
     ),
     Activity(
+        _inside(
+            r"/torch/cuda/graphs\.py:.*replay$|/_symmetric_memory/|/(pynccl|custom_all_reduce)\w*\.py:"
+        ),
+        "in a GPU call that ncclwatch does not record",
+        "Find out whom the call at {place} waits for. Graph replays, symmetric memory and direct"
+        " NCCL calls are not recorded.",
+        hides_a_wait=True,
+    ),
+    Activity(
         _inside(r"/dataloader\.py:.*_get_data$"),
         "waiting for a data loader worker",
         "Find out why no batch comes at {place}. With num_workers=0, the same code"
@@ -101,7 +112,7 @@ ACTIVITIES = (
     ),
     Activity(
         is_busy,
-        "busy computing",
+        COMPUTING,
         "If the work at {place} is meant to take this long, raise the group's timeout or share"
         " the work out. If not, look for a loop that never ends.",
     ),

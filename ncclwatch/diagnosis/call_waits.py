@@ -21,8 +21,10 @@ def call_waits(positions: Positions) -> Iterator[Wait]:
             (int(parts[s].open_seqs[place]) for s, place in confirmed.items() if place is not None),
             default=None,
         )
+        # Where some replay graphs, a rank can be ahead in number without waiting for anyone.
+        needs_proof = any(lane.membership.has_graphs for lane in positions.parts[key].values())
         for standing, lane in parts.items():
-            if standing.dead or standing.stopped:
+            if standing.dead or standing.stopped or (needs_proof and confirmed[standing] is None):
                 continue
             if lane.on_host and not key.is_collective:
                 yield from _host_transfer_waits(positions, key, standing, lane)

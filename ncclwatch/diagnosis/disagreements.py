@@ -13,7 +13,7 @@ from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.uneven_calls import UnevenCall, transfer_conflict, uneven_conflicts
 from ncclwatch.model.job import Records
 from ncclwatch.model.lanes import LaneKey, Rows
-from ncclwatch.model.ops import OPS, SHARED_SIZE
+from ncclwatch.model.ops import OPS, SHARED_SIZE, State
 
 NAMES = [op.name for op in OPS]
 NAME_CODES = np.array([NAMES.index(name) for name in NAMES], np.int64)
@@ -75,6 +75,10 @@ def _in_lane(key: LaneKey, parts: Parts) -> Iterator[Disagreement]:
             yield _of_uneven(key, conflict)
         return
     rows = _single_calls(parts)
+    if any(lane.membership.has_graphs for lane in parts.values()):
+        # Their numbers may have drifted apart, so only calls that hang side by side are compared.
+        rows = {s: own[s.records["state"][own] == State.PENDING] for s, own in rows.items()}
+        rows = {standing: own[:1] for standing, own in rows.items()}
     if (seq := _first_unequal(rows)) is not None:
         yield _by_vote(key, seq, rows, parts)
     for conflict in uneven_conflicts(key, rows):

@@ -109,6 +109,7 @@ def _divergence_behind(graph: WaitGraph) -> Divergence | None:
     waits = {w.lane: w for w in graph.chain if w.lane in lanes and w.lane and w.lane.is_collective}
     for key, wait in list(waits.items())[:LANES_WALKED]:
         found = find_divergence(key, lanes[key], wait.seq)
-        if found and found.convincing:
+        has_graphs = any(lane.membership.has_graphs for lane in lanes[key].values())
+        if found and found.convincing and not has_graphs:
             return found
     return None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from ncclwatch.diagnosis.activity import COMPUTING
 from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.sighting import Sighting, sight
@@ -32,8 +33,10 @@ def find_straggler(graph: WaitGraph, but: Collection[int] = ()) -> Verdict | Non
     culprits = sorted(
         rank for rank in graph.sinks if rank not in but and not graph.standings[rank].dead
     )
-    if len(culprits) > 1:  # all but one of them may only be waiting, out of sight
-        culprits = [rank for rank in culprits if not graph.standings[rank].rank.may_wait_unseen]
+    unsure = {rank for rank in culprits if _may_wait_unseen(graph, rank)}
+    # All but one of them may only be waiting, and so may that one, for a rank that runs free.
+    if len(culprits) > 1 or (unsure and _has_free_ranks(graph)):
+        culprits = [rank for rank in culprits if rank not in unsure]
     if stall is None or not culprits:
         return None
     chain = graph.leading_to(culprits)
@@ -59,7 +62,7 @@ def find_straggler(graph: WaitGraph, but: Collection[int] = ()) -> Verdict | Non
     return Verdict(
         kind="straggler",
         culprits=culprits,
-        confidence=_confidence(graph),
+        confidence=_confidence(graph, is_unsure=bool(unsure)),
         summary=f"{ranks_named(culprits)} {verb} {counted(len(victims), 'rank')}",
         evidence=evidence,
         advice=advice,
@@ -86,14 +89,33 @@ def find_straggler_of_killed_job(graph: WaitGraph, failures: list[Failure]) -> V
     return replace(verdict, confidence="low")
 
 
-def _confidence(graph: WaitGraph) -> Confidence:
+def _may_wait_unseen(graph: WaitGraph, number: int) -> bool:
+    standing = graph.standings[number]
+    if standing.rank.source != "trace":
+        return standing.rank.may_wait_unseen
+    seen = sight(standing, graph.sinks[number])
+    # After a replay, the host spins in whatever next needs the GPU's result.
+    replays = any(membership.has_graphs for membership in standing.rank.memberships.values())
+    spins = bool(
+        seen.activity and seen.activity.doing == COMPUTING and seen.progress != "advancing"
+    )
+    return bool(seen.activity and seen.activity.hides_a_wait) or (replays and spins)
+
+
+def _has_free_ranks(graph: WaitGraph) -> bool:
+    accounted = graph.sinks.keys() | {wait.rank for wait in graph.scene.waits}
+    is_traced = all(graph.standings[rank].rank.source == "trace" for rank in graph.sinks)
+    return is_traced and len(accounted) < graph.job.world_size
+
+
+def _confidence(graph: WaitGraph, is_unsure: bool) -> Confidence:
     sources = {graph.standings[rank].rank.source for rank in graph.sinks}
     if "stacks" in sources:
         in_calls = all(
             call.stack[-1].library for wait in graph.stalled if (call := wait.call).stack
         )
         return "medium" if in_calls and not graph.job.missing_ranks else "low"
-    if "log" in sources or any(graph.standings[r].rank.may_wait_unseen for r in graph.sinks):
+    if "log" in sources or is_unsure:
         return "medium"
     in_full_view = not graph.unexplained and not any(wait.unseen for wait in graph.chain)
     return "high" if in_full_view and any(wait.confirmed for wait in graph.stalled) else "medium"

@@ -35,6 +35,12 @@ def _explain_stall(graph: WaitGraph) -> tuple[str, str]:
             "Gather the traces of every node in one folder and analyze that. A rank with no trace"
             " at all never called ncclwatch.enable(), or died before it did.",
         )
+    if graph.sinks:
+        return (
+            f"{waiting} waited for {ranks_named(graph.sinks)}, which may be waiting out of sight",
+            "Look at the stacks of the ranks that wait in no recorded call, in the HTML report or"
+            " with `ncclwatch top --stacks`.",
+        )
     return (
         f"{waiting} waited in a call that no rank is missing from",
         "Run again with ncclwatch.enable() before init_process_group, and with NCCL_DEBUG=INFO.",

@@ -39,4 +39,6 @@ class Membership:
     exact_sends: bool = True
     destroyed_at: float | None = None
     finished_seq: int = 0  # known to be over, from a counter rather than from records
+    # Replays are not seen, so a member that replays where another calls falls behind in number.
+    has_graphs: bool = False
     is_numbered: bool = True  # False where the evidence gives no group or sequence number

@@ -9,6 +9,8 @@ from typing import Any
 from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 
 FEWEST_CALLS, MOST_CALLS = 64, 1 << 21
+# `ncclwatch run` sets it, to know its own job's traces by their names.
+LAUNCH_VARIABLE = "NCCLWATCH_LAUNCH"
 
 
 def _folder(value: Any) -> Path:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ncclwatch.model.options import Options
-from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool, spool_root
+from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool
 
 SAMPLING_PATIENCE = 5.0
 
@@ -13,7 +13,7 @@ SAMPLING_PATIENCE = 5.0
 def running_spools(options: Options) -> dict[Path, Spool]:
     """By their run folders, the newest first."""
     found = {}
-    for spool in Spool.all_under(spool_root(options.spool_dir)):
+    for spool in Spool.on_this_node(options.spool_dir):
         with suppress(FileNotFoundError):  # it has just ended
             if any(ring.process_alive() for ring in spool.rings()):
                 found[spool.run_folder.resolve()] = spool

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 from ncclwatch.sidecar.output import say
+from ncclwatch.sidecar.stay_awake import resume_if_stopped
 from ncclwatch.sidecar.watcher import Watcher
 from ncclwatch.trace.spool import Spool
 
 try:
+    resume_if_stopped()
     Watcher(Spool(Path(sys.argv[1]))).run()
 except Exception as error:
     say(f"ncclwatch: live watching has stopped, and the job runs on: {error!r}")

@@ -8,13 +8,15 @@ from ncclwatch.model.frames import Stack, own_frames, telling_frame
 from ncclwatch.model.job import PastStall
 from ncclwatch.model.verdict import Stall, Verdict
 from ncclwatch.model.wording import duration
-from ncclwatch.views.terminal import render
+from ncclwatch.sidecar.schedule import Spell
+from ncclwatch.views.terminal import FULL_REPORT, render
 
 ROUTINE_MARGIN = 1.5
 LATEST_SHARE_OF_TIMEOUT = 0.75
 PLACES_REMEMBERED = 256
 LASTING_KINDS = ("slow", "mismatch")
 Answer = tuple[str, tuple[int, ...]]
+SAYS_NOTHING: Answer = ("unknown", ())
 
 
 @dataclass
@@ -24,12 +26,30 @@ class Episode:
     noticed_at: float
     told: bool = False
     suspects: set[int] = field(default_factory=set)  # every culprit so far
+    job_wide_culprits: tuple[int, ...] = ()
+
+
+class Routine:
+    """The longest stall that has resolved at each place."""
+
+    def __init__(self) -> None:
+        self.longest: dict[Hashable, float] = {}
+
+    def add(self, place: Hashable, seconds: float) -> None:
+        self.longest[place] = max(seconds, self.longest.pop(place, 0.0))
+        if len(self.longest) > PLACES_REMEMBERED:
+            del self.longest[next(iter(self.longest))]
+
+    def due_at(self, place: Hashable, stall: Stall | Spell) -> float:
+        """When a stall there stops being routine."""
+        usual = ROUTINE_MARGIN * self.longest.get(place, 0.0)
+        return stall.began_at + min(usual, LATEST_SHARE_OF_TIMEOUT * (stall.timeout or math.inf))
 
 
 class Announcer:
     def __init__(self) -> None:
         self.episode: Episode | None = None
-        self.longest_resolved: dict[Hashable, float] = {}  # by place
+        self.routine = Routine()
         self.told: set[Answer] = set()  # the answers since the last stall that resolved
 
     def has_told(self, verdict: Verdict) -> bool:
@@ -39,7 +59,19 @@ class Announcer:
         if self.has_told(verdict):
             return None
         self.told.add(_answer(verdict))
-        return render(verdict, closing="Full report: ncclwatch analyze")
+        return render(verdict, FULL_REPORT)
+
+    def is_new(self, kind: str, culprits: tuple[int, ...]) -> bool:
+        """Of a job-wide verdict, which from now on counts as told."""
+        was_told = (kind, culprits) in self.told
+        self.told |= {(kind, culprits), SAYS_NOTHING}
+        if self.episode:
+            self.episode.told = True
+            self.episode.job_wide_culprits = culprits
+        return not was_told
+
+    def forget(self) -> None:
+        self.told = {answer for answer in self.told if answer[0] in LASTING_KINDS}
 
     def is_same_stall(self, stall: Stall | None) -> bool:
         return bool(self.episode and stall and stall.began_at < self.episode.noticed_at)
@@ -52,9 +84,7 @@ class Announcer:
         """When a stall that has been passed over in silence stops being routine."""
         if self.episode is None or self.episode.told:
             return None
-        stall = self.episode.stall
-        usual = ROUTINE_MARGIN * self.longest_resolved.get(_place(self.episode.verdict), 0.0)
-        return stall.began_at + min(usual, LATEST_SHARE_OF_TIMEOUT * (stall.timeout or math.inf))
+        return self.routine.due_at(_place(self.episode.verdict), self.episode.stall)
 
     def stalled(self, verdict: Verdict, stall: Stall, now: float) -> str | None:
         episode = self.episode = self.episode or Episode(verdict, stall, now)
@@ -71,15 +101,13 @@ class Announcer:
         episode, self.episode = self.episode, None
         assert episode is not None
         verdict, seconds = episode.verdict, now - episode.stall.began_at
-        self.told = {answer for answer in self.told if answer[0] in LASTING_KINDS}
-        longest = self.longest_resolved
-        longest[_place(verdict)] = max(seconds, longest.pop(_place(verdict), 0.0))
-        if len(longest) > PLACES_REMEMBERED:
-            del longest[next(iter(longest))]
+        self.forget()
+        self.routine.add(_place(verdict), seconds)
 
         frame = telling_frame(_stack_of(verdict, "culprit"))
         place = f"{frame.place} {frame.function}" if frame else None
-        past = PastStall(episode.stall.began_at, seconds, tuple(verdict.culprits), place)
+        culprits = episode.job_wide_culprits or tuple(verdict.culprits)
+        past = PastStall(episode.stall.began_at, seconds, culprits, place)
         if not episode.told:
             return past, None
         return past, (

@@ -8,6 +8,7 @@ from functools import partial
 
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.sidecar.output import in_background, say
+from ncclwatch.sources.runs import LIVE_VERDICT
 from ncclwatch.sources.traces import live_snapshots
 from ncclwatch.trace.notes import Note
 from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
@@ -60,6 +61,16 @@ class Archivist:
             in_background(partial(self._save_in_turn, saving), patience=0)
         saving.done.wait(patience)
         return saving
+
+    def keep_live_verdict(self, report: str | None) -> None:
+        """This node's own traces may not be enough to tell it again."""
+
+        def write() -> None:
+            path = self.spool.run_folder / LIVE_VERDICT
+            with self.turn, suppress(OSError):
+                replace_file(path, report.encode()) if report else path.unlink()
+
+        in_background(write, patience=0.1)
 
     def _save_in_turn(self, saving: Saving) -> None:
         with self.turn:

@@ -8,15 +8,17 @@ from ncclwatch.model.verdict import Verdict
 from ncclwatch.sidecar.announcer import Announcer
 from ncclwatch.sidecar.archive import Archivist
 from ncclwatch.sidecar.history import StallHistory, keep_calls
+from ncclwatch.sidecar.nodes.liaison import Liaison
 from ncclwatch.sidecar.output import say
 from ncclwatch.sidecar.py_spy import find_py_spy
-from ncclwatch.sidecar.reactions import abort, alert
+from ncclwatch.sidecar.reactions import abort, alert, alert_message
 from ncclwatch.sidecar.sampler import sample_processes
 from ncclwatch.sidecar.schedule import Checkups, Spell, earliest_stall, idle_spell
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool
+from ncclwatch.views.terminal import closing_line
 
 SECONDS_BETWEEN_LOOKS, DEADLINE_SECONDS = 0.5, 1.5
 SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
@@ -29,8 +31,11 @@ class Inspector:
         self.looked_at = self.sampled_at = 0.0
         self.next_look = math.inf  # when a wait that was short at the last look becomes a stall
         self.sampling_times: list[float] = []
-        self.was_idle = False
         self.may_abort = self.info.abort
+        self.liaison = Liaison(spool, wants_proof=self.info.abort)
+        self.has_ruling = False
+        self.idle: Spell | None = None
+        self.held: tuple[Verdict, str] | None = None  # until the other nodes have been asked
 
     def tick(self, pulses: dict[WatchedRank, Pulse]) -> None:
         now, beats = time.time(), list(pulses.values())
@@ -40,6 +45,7 @@ class Inspector:
         in_stall = self.announcer.episode is not None
         if not in_stall:
             self._follow_idleness(idle_spell(beats, self.info.stall_seconds, now))
+        self._hear_other_nodes(list(pulses))
         self.checkups.follow(beats, now)
         stirring = in_stall and self.checkups.changed_at > self.looked_at
         new_stall_at = earliest_stall(beats, self.info.stall_seconds, self.looked_at)
@@ -50,7 +56,7 @@ class Inspector:
             self._look(list(pulses))
             self.checkups.cost = time.thread_time() - began
 
-    def finish(self, ranks: list[WatchedRank]) -> Verdict | None:
+    def finish(self, ranks: list[WatchedRank]) -> Case | None:
         """A job can resolve its stall, or fail, and be over before the next look."""
         if (case := self._read()) is None:
             return None
@@ -61,15 +67,43 @@ class Inspector:
         informative = verdict.kind != "crash" or len(verdict.culprits) < case.job.world_size
         if verdict.kind != "healthy" and verdict.confidence != "low" and informative:
             self._tell(verdict, self.announcer.settled(verdict))
-        return verdict
+        elif self.held:
+            self._say(*self.held)
+        self.held = None
+        return case
+
+    def _hear_other_nodes(self, ranks: list[WatchedRank]) -> None:
+        if (ruling := self.liaison.poll()) and ruling.kind != "healthy":
+            was_held, self.held = self.held, None
+            is_new = self.announcer.is_new(ruling.kind, ruling.culprits)
+            if is_new or was_held or (ruling.kind == "unknown" and not self.has_ruling):
+                say(f"{ruling.report}\n{closing_line(self.spool.run_folder)}")
+                alert(self.spool, ruling.message)
+            self.has_ruling = True
+            self.archivist.keep_live_verdict(ruling.report)
+            if ruling.proven and self.may_abort:
+                self.archivist.save(SAVE_PATIENCE_BEFORE_ABORT)
+                self.may_abort = False
+                abort(ranks)
+        elif self.held and not self.liaison.may_know_better:
+            self._say(*self.held)
+            self.held = None
+
+    def _resume(self) -> None:
+        self.liaison.note_resumed()
+        if self.has_ruling:
+            self.announcer.forget()
+            self.archivist.keep_live_verdict(None)
+        self.held, self.has_ruling = None, False
 
     def _follow_idleness(self, spell: Spell | None) -> None:
-        if spell is None and self.was_idle:
+        if spell is None and self.idle:
             self.sampling_times = []
+            self._resume()
             self.archivist.save(0)  # or the run folder would go on saying that we stand still
         elif spell is not None and spell.began_at > self.sampled_at:
             self.sampling_times = spell.sampling_times()
-        self.was_idle = spell is not None
+        self.idle = spell
 
     def _look(self, ranks: list[WatchedRank]) -> None:
         now = self.looked_at = time.time()
@@ -122,6 +156,12 @@ class Inspector:
         now = self.sampled_at = time.time()
         self.sampling_times = [at for at in self.sampling_times if at > now]
         self.archivist.save(SAVE_PATIENCE)
+        if stall := first.stalled.stall:
+            self.liaison.note_quiet(
+                first.job, Spell(stall.began_at, stall.timeout), is_waiting=True
+            )
+        elif self.idle:
+            self.liaison.note_quiet(first.job, self.idle, is_waiting=False)
         # A second reading, so that a passing state, or a suspended job, is not reported.
         suspected = first.verdict.kind != "healthy" or first.blocked.cycles
         if not suspected or (second := self._read()) is None:
@@ -145,12 +185,19 @@ class Inspector:
             abort(ranks)
 
     def _tell(self, verdict: Verdict, text: str | None) -> None:
-        if text:
-            say(text)
-            alert(self.spool, verdict, text)
+        if text and verdict.kind == "unknown" and self.liaison.may_know_better:
+            self.held = verdict, text
+        elif text:
+            self._say(verdict, text)
+
+    def _say(self, verdict: Verdict, text: str) -> None:
+        say(text)
+        alert(self.spool, alert_message(verdict, text))
 
     def _resolve(self, ranks: list[WatchedRank]) -> None:
         past_stall, text = self.announcer.resolved(time.time())
+        text = None if self.held else text
+        self._resume()
         self.history.add(past_stall, ranks)
         self.archivist.save(0)
         if text:

@@ -20,8 +20,11 @@ COMMAND_START_SECONDS = 0.5
 GRACE_SECONDS = 2.0
 
 
-def alert(spool: Spool, verdict: Verdict, report: str) -> None:
-    message = json.dumps(json.loads(render_json(verdict)) | {"report": report})
+def alert_message(verdict: Verdict, report: str) -> str:
+    return json.dumps(json.loads(render_json(verdict)) | {"report": report})
+
+
+def alert(spool: Spool, message: str) -> None:
     with suppress(OSError):
         spool.set("verdict", message)
     info = spool.info

@@ -18,7 +18,7 @@ from ncclwatch.views.terminal import printable
 
 TICK_SECONDS = 0.25
 GRACE_SECONDS = 2.0
-SLOW_SAVE_PATIENCE = 30.0
+SLOW_SAVE_PATIENCE, LAST_WORDS_PATIENCE = 30.0, 15.0
 
 
 class Watcher:
@@ -90,9 +90,10 @@ class Watcher:
 
     def _wind_up(self) -> bool:
         """False if a rank has joined or resumed meanwhile."""
+        case = None
         with self._inspecting():
-            verdict = self.inspector.finish(list(self.ranks.values()))
-            crashed_early = verdict and verdict.kind == "crash" and not self.spool.get("run")
+            case = self.inspector.finish(list(self.ranks.values()))
+            crashed_early = case and case.verdict.kind == "crash" and not self.spool.get("run")
             if crashed_early and self._others_come():
                 return False
         saved_pulses = {ring: ring.pulse() for ring in self.ranks}
@@ -100,11 +101,15 @@ class Watcher:
         if not saving.done.is_set():
             let_go_of_stderr()
             saving.done.wait(SLOW_SAVE_PATIENCE)
+        last_words = case and self.inspector.liaison.last_words(case)
         with locked(self.spool.path.parent, patience=0.5):
             if self._pulses() or saved_pulses != {ring: ring.pulse() for ring in self.ranks}:
                 return False
             if saving.succeeded:
                 self.spool.remove()
+        if last_words:
+            let_go_of_stderr()
+            in_background(last_words, LAST_WORDS_PATIENCE)
         return True
 
     def _others_come(self) -> bool:

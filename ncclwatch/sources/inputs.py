@@ -51,13 +51,13 @@ def _sort(path: Path, spool_dir: Path | None, inputs: Inputs) -> None:
         inputs.logs.append(path)
     elif path.is_file() and not is_trace(path):
         (inputs.dumps if _is_dump(path) else inputs.logs).append(path)
-    elif runs := find_runs(path, spool_dir):
+    elif runs := find_runs(path, spool_dir, is_deep=not _has_own_evidence(path)):
         inputs.runs.append(runs[-1])
         if runs[:-1]:
             inputs.notices.append(f"This is the newest run; {path} holds {len(runs) - 1:,} older.")
     elif path.is_dir():
         files = list(_files_under(path))
-        dumps = [file for file in files if re.search(r"\d", file.name) and _is_dump(file)]
+        dumps = list(filter(_is_rank_dump, files))
         logs = [file for file in sorted(set(files) - set(dumps)) if LOG_NAME.search(file.name)]
         if not dumps and not logs:
             raise EvidenceError(f"{path} holds no ncclwatch traces, Flight Recorder dumps or logs")
@@ -67,6 +67,16 @@ def _sort(path: Path, spool_dir: Path | None, inputs: Inputs) -> None:
         inputs.dumps += prefixed
     else:
         raise EvidenceError(f"{path} does not exist; give the job's NCCLWATCH_DIR, or a log")
+
+
+def _has_own_evidence(path: Path) -> bool:
+    """Then traces far below it are more likely another job's."""
+    files = (file for file in path.iterdir() if file.is_file()) if path.is_dir() else ()
+    return any(LOG_NAME.search(file.name) or _is_rank_dump(file) for file in files)
+
+
+def _is_rank_dump(file: Path) -> bool:
+    return re.search(r"\d", file.name) is not None and _is_dump(file)
 
 
 def _follows(file: Path, prefix: Path) -> bool:

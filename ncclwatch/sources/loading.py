@@ -40,6 +40,9 @@ def load_job(paths: Sequence[str | os.PathLike[str]], show: Show = lambda *_: No
         more = f", and {counted(len(problems) - 1, 'more file')}" if len(problems) > 1 else ""
         notices.append(f"Left out: {problems[0]}{more}.")
     job.path = inputs.runs[0].path if len(inputs.runs) == len(jobs) == 1 else None
+    for live in filter(None, (run.live_verdict() for run in inputs.runs[:1] if job.missing_ranks)):
+        headline = " ".join(live.partition("\n\n")[0].removeprefix("ncclwatch:").split())
+        notices.insert(0, f"The live verdict for all nodes was: {headline}")
     job.notices += notices
     return job
 

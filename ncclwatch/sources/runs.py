@@ -2,35 +2,61 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ncclwatch.model.errors import EvidenceError
+from ncclwatch.model.run_name import RUN_NAME
 from ncclwatch.trace.decoder import expecting_valid_notes
 from ncclwatch.trace.header import HEADER_SIZE, SIGNATURE, Header
 from ncclwatch.trace.notes import Note
 from ncclwatch.trace.ring import RING_SUFFIX
 from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
-from ncclwatch.trace.spool import Spool, spool_root
+from ncclwatch.trace.spool import Spool
 
 FINAL_SAVE_PATIENCE = 3.0
+LIVE_VERDICT = "live-verdict.txt"
+FILES_TRIED, DEEPEST_COPY = 4, 3
 
 
 @dataclass
 class Run:
-    path: Path  # its folder, or a single trace file
+    path: Path  # its folder, a folder that holds its nodes' copies, or a single trace file
     spools: list[Spool] = field(default_factory=list)
+    copies: list[Path] = field(default_factory=list)
 
     def files(self) -> list[Path]:
-        return [self.path] if self.path.is_file() else _trace_files(self.path)
+        if self.path.is_file():
+            return [self.path]
+        return [file for folder in self.copies or [self.path] for file in _trace_files(folder)]
+
+    def names_of(self, launch: str) -> list[str]:
+        """Its files that one `ncclwatch run` led to."""
+        rings = (ring.path for spool in self.spools for ring in spool.rings())
+        return [path.name for path in (*self.files(), *rings) if f"-{launch}" in path.name]
+
+    def live_verdict(self) -> str | None:
+        """The job-wide one, if the run was on several nodes and ended in a stall."""
+        for folder in self.copies or [self.path]:
+            with suppress(OSError):
+                lines = (folder / LIVE_VERDICT).read_text(errors="replace").splitlines()
+                return "\n".join(line for line in lines if line.isprintable())
+        return None
+
+    @cached_property
+    def first_process(self) -> dict[str, Any]:
+        for path in self.files()[:FILES_TRIED]:
+            with suppress(OSError, EvidenceError), expecting_valid_notes():
+                return dict(Snapshot.read(path).note(Note.PROCESS))
+        return {}
 
     def is_attached(self) -> bool:
-        for path in self.files()[:1]:
-            with suppress(OSError, EvidenceError), expecting_valid_notes():
-                return bool(Snapshot.read(path).note(Note.PROCESS).get("attached"))
-        return False
+        return bool(self.first_process.get("attached"))
 
     def started_ns(self) -> int:
         """Not from the folder's name, which is in local time and may have been changed."""
@@ -41,10 +67,10 @@ class Run:
         return self.path.stat().st_mtime_ns if self.path.exists() else 0
 
 
-def find_runs(given: Path, spool_dir: Path | None) -> list[Run]:
-    """Oldest first."""
+def find_runs(given: Path, spool_dir: Path | None, is_deep: bool = False) -> list[Run]:
+    """Oldest first. A deep search also finds the output folders of several nodes, side by side."""
     path = Path(os.path.realpath(given))
-    runs = [Run(path)] if path.is_file() else _runs_under(path, spool_dir)
+    runs = [Run(path)] if path.is_file() else _runs_under(path, spool_dir, is_deep)
     return sorted(runs, key=Run.started_ns)
 
 
@@ -56,21 +82,43 @@ def is_trace(path: Path) -> bool:
         )
 
 
-def _runs_under(path: Path, spool_dir: Path | None) -> list[Run]:
+def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
     runs: dict[Path, Run] = {}
     for folder, spool in _spools_for(path, spool_dir):
         runs.setdefault(folder, Run(folder)).spools.append(spool)
     if path in runs or _trace_files(path):
         return [runs.get(path, Run(path))]
-    for folder in path.iterdir() if path.is_dir() else ():
+    for folder in _folders_with_traces(path, DEEPEST_COPY if is_deep else 1):
+        runs.setdefault(folder, Run(folder))
+    return _with_copies_joined(list(runs.values()), path)
+
+
+def _folders_with_traces(top: Path, depth: int) -> Iterator[Path]:
+    for folder in top.iterdir() if depth and top.is_dir() else ():
         with suppress(PermissionError):  # another user's run
             if _trace_files(folder):
-                runs.setdefault(folder, Run(folder))
-    return list(runs.values())
+                yield folder
+            elif folder.name[0] != "." and not folder.is_symlink():
+                yield from _folders_with_traces(folder, depth - 1)
+
+
+def _with_copies_joined(runs: list[Run], top: Path) -> list[Run]:
+    """Folders that were copied from several nodes hold one run between them."""
+    by_id: dict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        # A folder that still has its run's name needs no reading.
+        named = RUN_NAME.fullmatch(run.path.name)
+        by_id[named[0] if named else str(run.first_process.get("run") or run.path)].append(run)
+    return [
+        Run(top, [s for run in same for s in run.spools], [run.path for run in same])
+        if len(same) > 1
+        else same[0]
+        for same in by_id.values()
+    ]
 
 
 def _spools_for(path: Path, spool_dir: Path | None) -> Iterator[tuple[Path, Spool]]:
-    for spool in Spool.all_under(spool_root(spool_dir)):
+    for spool in Spool.on_this_node(spool_dir):
         with suppress(FileNotFoundError):  # its sidecar has just saved and removed it
             folder = Path(os.path.realpath(spool.run_folder))
             if path in (folder, folder.parent):

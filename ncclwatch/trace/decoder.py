@@ -139,6 +139,7 @@ class Decoder:
             exact_collectives=note["exact_collectives"],
             exact_sends=note["exact_sends"],
             destroyed_at=note["destroyed_at"],
+            has_graphs=note.get("has_graphs", False),
         )
 
     def _setup(self, note: Any, stack: "StackBuilder") -> SetupCall:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ncclwatch.model.options import LAUNCH_VARIABLE
 from ncclwatch.trace.header import HEADER_SIZE, Header, Pulse
 from ncclwatch.trace.procfs import ProcessStat, process_stat
 
@@ -40,7 +41,8 @@ class RingFile:
         stat = process_stat(os.getpid())
         if stat is None:
             raise OSError("/proc is not mounted, and ncclwatch needs Linux")
-        return f"{os.getpid()}-{stat.start_ticks}-{os.urandom(3).hex()}{RING_SUFFIX}"
+        launch = "".join(filter(str.isalnum, os.environ.get(LAUNCH_VARIABLE, "")[:8]))
+        return f"{os.getpid()}-{stat.start_ticks}-{launch}{os.urandom(3).hex()}{RING_SUFFIX}"
 
     @property
     def pid(self) -> int:

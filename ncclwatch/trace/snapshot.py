@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.trace.fatal import LONGEST_DUMP, fatal_signal_note
@@ -28,17 +28,20 @@ class Snapshot:
     def read(cls, path: Path) -> "Snapshot":
         """Read a stored snapshot, or a live ring as it stands."""
         with path.open("rb") as file:
-            head = file.read(HEADER_SIZE)
-            header = Header.unpack(head)
-            # Slots come first, so every note that they refer to is already there to be read.
-            slots = file.read(header.notes_offset - HEADER_SIZE)
-            areas = [file.read(header.note_area_size) for _ in range(header.note_areas)]
-            if file.tell() < header.file_size:
-                raise DamagedTraceError("is cut short; copy it again")
-            fatal = fatal_signal_note(file.read(LONGEST_DUMP))
+            return cls.read_from(file)
+
+    @classmethod
+    def read_from(cls, file: IO[bytes]) -> "Snapshot":
+        start, head = file.tell(), file.read(HEADER_SIZE)
+        header = Header.unpack(head)
+        # Slots come first, so every note that they refer to is already there to be read.
+        slots = file.read(header.notes_offset - HEADER_SIZE)
+        areas = [file.read(header.note_area_size) for _ in range(header.note_areas)]
+        if file.tell() - start < header.file_size:
+            raise DamagedTraceError("is cut short; copy it again")
         notes, unread = read_notes(*areas)
         if header.note_areas > 1:
-            slots = without_unused_slots(slots)
+            slots, fatal = without_unused_slots(slots), fatal_signal_note(file.read(LONGEST_DUMP))
             notes |= {(Note.FATAL_SIGNAL, 0): encode(fatal)} if fatal else {}
         elif unread:
             raise DamagedTraceError("has damaged notes; copy it again")

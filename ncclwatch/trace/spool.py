@@ -14,24 +14,27 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ncclwatch.model.run_name import new_run_name
 from ncclwatch.trace.procfs import pid_namespace
 from ncclwatch.trace.ring import RING_SUFFIX, RingFile
 
 SHARED_MEMORY, LOCAL_DISK = Path("/dev/shm"), Path("/tmp")
-ROOMY_SHARED_MEMORY = 1 << 30
+ROOMY_SHARED_MEMORY = 1 << 29
 LOCK_PATIENCE_SECONDS = 5.0
 # Set by whoever wants the ranks sampled, and dropped by the sidecar once it has done so.
 SAMPLE_REQUEST = "sample-request"
+STORE_ADDRESS = "store"
 
 
-def spool_root(base: Path | None) -> Path:
-    """This user's folder of spools. It may not exist yet."""
+def spool_roots(base: Path | None) -> list[Path]:
+    """This user's folders of spools, the one for new spools first. They may not exist yet."""
+    bases = [base] if base else [SHARED_MEMORY, LOCAL_DISK]
     if base is None:
-        # A small /dev/shm, such as Docker's 64 MB, is left to NCCL and the data loaders.
+        # A small or full /dev/shm, such as Docker's 64 MB, is left to NCCL and the data loaders.
         size = os.statvfs(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
-        roomy = size is not None and size.f_blocks * size.f_frsize >= ROOMY_SHARED_MEMORY
-        base = SHARED_MEMORY if roomy else LOCAL_DISK
-    return base / f"ncclwatch-{os.getuid()}"
+        if size is None or size.f_bavail * size.f_frsize < ROOMY_SHARED_MEMORY:
+            bases.reverse()
+    return [one / f"ncclwatch-{os.getuid()}" for one in bases]
 
 
 def is_private(root: Path) -> bool:
@@ -72,17 +75,12 @@ def lock_within(descriptor: int, patience: float) -> None:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         draft.write_bytes(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def new_run_name() -> str:
-    # Not the `random` module: its state is the user's.
-    return f"{time.strftime('%Y-%m-%dT%H-%M-%S')}-{os.urandom(3).hex()}"
 
 
 @dataclass(frozen=True)
@@ -107,6 +105,10 @@ class Spool:
         spool.path.mkdir()
         spool.set("info", json.dumps(asdict(info)))
         return spool
+
+    @classmethod
+    def on_this_node(cls, base: Path | None) -> list["Spool"]:
+        return [spool for root in spool_roots(base) for spool in cls.all_under(root)]
 
     @classmethod
     def all_under(cls, root: Path) -> list["Spool"]:

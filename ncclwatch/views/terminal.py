@@ -11,12 +11,13 @@ from ncclwatch.model.wording import counted, duration, ranks_named
 from ncclwatch.views.stacks import WHOLE_TRAIL, steps_of
 
 WIDTH, HEIGHT = 100, 24
+FULL_REPORT = "Full report: ncclwatch analyze"
 # Findings shown of each part, and steps in each stack; tried in turn until the report fits.
 DETAIL_LEVELS = ((4, 9), (3, 9), (2, 7), (2, 5), (1, 5), (1, 3))
 LONGEST_TEXT, LONGEST_QUOTE = 3 * WIDTH - 20, 2 * WIDTH - 25
 
 
-def render(verdict: Verdict, closing: str | None = None) -> str:
+def render(verdict: Verdict, closing: str = "Traces:") -> str:
     for findings, steps in DETAIL_LEVELS:
         lines = list(_lines(verdict, findings, steps))
         if len(lines) < HEIGHT:
@@ -24,8 +25,12 @@ def render(verdict: Verdict, closing: str | None = None) -> str:
     else:
         lines[HEIGHT - 2 :] = ["  ... --json has the rest."]
     if verdict.path is not None:
-        lines.append(f"  {closing or 'Traces:'} {shell_path(verdict.path)}")
+        lines.append(closing_line(verdict.path, closing))
     return "\n".join(map(printable, lines)).rstrip()
+
+
+def closing_line(path: Path, lead: str = FULL_REPORT) -> str:
+    return printable(f"  {lead} {shell_path(path)}")
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,17 @@
+"""The hooks that only a rank needs. A launcher or a data loader worker never pays for them."""
+
+from contextlib import ExitStack
+
+from ncclwatch.capture import state
+from ncclwatch.capture.exceptions import intercept_swallowed_errors
+from ncclwatch.capture.kernels import intercept_collectives
+from ncclwatch.capture.work_hooks import intercept_waits
+
+
+def install_rank_hooks() -> None:
+    if state.rank_hooks is None:
+        with ExitStack() as hooks:
+            hooks.enter_context(intercept_collectives())
+            hooks.enter_context(intercept_waits())
+            hooks.enter_context(intercept_swallowed_errors())
+            state.rank_hooks = hooks.pop_all()

@@ -1,0 +1,1 @@
+"""One live verdict for a job on several nodes."""

@@ -1,0 +1,60 @@
+"""Jobs on several hosts, with two ranks on each."""
+
+import os
+import time
+
+import torch.distributed as dist
+
+from tests.jobs.common import hold_until, ones, report, start
+from tests.jobs.hangs import ask_silent_server, sleep_for_ever
+from tests.jobs.hosts import move_to
+
+
+def with_fault(place, fault=None, culprits=()):
+    move_to(*place)
+    rank = start(stall_seconds=3)
+    for _ in range(300):
+        dist.all_reduce(ones())
+    report("running")
+    steps_until_released()
+    if rank in culprits:
+        faults = {"stuck": ask_silent_server, "other op": dist.barrier}
+        faults.get(fault, lambda: hold_until("resume"))()
+    dist.all_reduce(ones())
+    dist.destroy_process_group()
+
+
+def steps_until_released():
+    released = ones(1) * 0
+    while not released.item():
+        time.sleep(0.05)
+        released += os.path.exists("release")
+        dist.all_reduce(released)
+
+
+def crashes_unnoticed(place):
+    """As on NCCL, nothing tells the others that a rank has died."""
+    move_to(*place)
+    rank = start(stall_seconds=3)
+    dist.barrier()
+    report("running")
+    hold_until()
+    if rank == 3:
+        if os.fork() == 0:
+            sleep_for_ever()  # it keeps the sockets open
+        raise ValueError("bad batch")
+    if rank == 2:
+        if os.fork() == 0:
+            sleep_for_ever()
+        sleep_for_ever()
+    dist.all_reduce(ones())
+
+
+def reduces_when_released(place):
+    move_to(*place)
+    start(stall_seconds=3)
+    dist.barrier()
+    time.sleep(0.3)  # the barrier's last messages are still on their way
+    report("running")
+    hold_until()
+    dist.all_reduce(ones())
