@@ -20,14 +20,14 @@ def weights(zygote, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     env = {"NCCLWATCH_DIR": str(folder), "NCCLWATCH_SPOOL_DIR": str(folder)}
     job = RunningJob(zygote, folder / "job", trains, ["none", False], 2, env)
-    assert job.exit_codes() == [3, 3], job.log
+    assert job.exit_codes() == [0, 0], job.log
     return job.result(0)
 
 
 @pytest.fixture
 def unharmed(weights, tmp_path):
     def check(job, warning=None):
-        assert job.exit_codes() == [3, 3], job.log
+        assert job.exit_codes() == [0, 0], job.log
         assert [job.result(0), job.result(1)] == [weights] * 2
         job.wait_for_log(warning or "")
         until(lambda: not sidecars_under(tmp_path))
@@ -75,7 +75,7 @@ def test_a_folder_that_cannot_be_made(launch, unharmed, tmp_path, variable):
 
 def test_an_output_folder_that_blocks(launch, weights, tmp_path):
     job = launch(trains, "output blocks")
-    assert (job.exit_codes(), job.result(0)) == ([3, 3], weights)
+    assert (job.exit_codes(), job.result(0)) == ([0, 0], weights)
     (sidecar,) = sidecars_under(tmp_path)
     until(lambda: os.readlink(f"/proc/{sidecar.pid}/fd/2") == os.devnull)
     assert (is_whole(job), job.messages) == (True, [])
@@ -120,7 +120,7 @@ def test_py_spy_missing_denied_or_hanging(launch, weights, tmp_path, py_spy_does
     until(lambda: len(list(job.folder.glob("paused-*"))) == 2)
     until(lambda: any(sample.problem for sample in job.load().ranks[0].samples))
     job.release()
-    assert (job.exit_codes(), job.result(0), is_whole(job)) == ([3, 3], weights, True)
+    assert (job.exit_codes(), job.result(0), is_whole(job)) == ([0, 0], weights, True)
 
 
 def test_an_error_in_our_hook(launch, unharmed):
@@ -166,7 +166,7 @@ def test_a_user_who_is_not_root(weights, tmp_path_factory):
         for rank in "01"
     ]
     said = [rank.communicate()[1] for rank in ranks]
-    assert ([rank.returncode for rank in ranks], b"ncclwatch" in b"".join(said)) == ([3, 3], False)
+    assert ([rank.returncode for rank in ranks], b"ncclwatch" in b"".join(said)) == ([0, 0], False)
     assert weights in (home / "result-0").read_text()
     assert ncclwatch.analyze(home / "traces").confidence == "high"
     spools = home / f"ncclwatch-{NOBODY}"

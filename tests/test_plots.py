@@ -139,6 +139,7 @@ def test_a_long_pipeline_folds_without_hiding_its_culprit():
         process.call("recv", script.world, 50, peer=process.rank + 1)
     verdict = ncclwatch.analyze(script.job(without=[7]))
     assert "▶ rank 299" in row_names(plots.timeline(verdict))
+    assert "each other" not in verdict.to_html()
     check_views(verdict)
 
 
@@ -154,3 +155,49 @@ def test_a_users_text_is_no_formula():
 )
 def test_a_log_can_be_drawn(log):
     check_views(ncclwatch.analyze(log))
+
+
+def stuck_ranks(size, place_of):
+    script = Script(size).warm_up()
+    script.together("barrier", script.world, 50, but=place_of)
+    for rank, place in place_of.items():
+        script[rank].seen_at(99, stack_at(place, len(place)))
+    return ncclwatch.analyze(script.job())
+
+
+def test_a_row_says_only_what_holds_for_all_of_it():
+    places = {rank: "save" if rank == 8 else "next_batch" for rank in range(8, 24)}
+    texts = check_legible(plots.timeline(stuck_ranks(64, places)))
+    assert {"▶ rank 8", "stuck at train.py:4 save", "▶ 15 ranks: 9-23"} <= set(texts)
+    texts = check_legible(plots.timeline(stuck_ranks(64, {n: "f" * n for n in range(1, 41)})))
+    assert {"▶ 40 ranks: 1-40", "stuck at various places"} <= set(texts)
+
+
+def test_a_shortened_name_holds_no_other_rank():
+    verdict = stuck_ranks(2400, dict.fromkeys(range(1, 2400, 2), "load"))
+    assert "▶ 1,200 ranks: 1, 3, 5, 7, …" in row_names(plots.timeline(verdict))
+
+
+def test_the_sides_of_a_tie_stay_apart():
+    log = REPOSITORY / "tests/logs/size-mismatch-two-rank-tie.log"
+    boxes = [text for text in check_legible(plots.wait_graph(log)) if text.startswith("rank")]
+    assert [box.split("\n")[0] for box in boxes] == ["rank 0", "rank 1"]
+
+
+def test_lateness_is_averaged_over_calls():
+    script = Script(2)
+    for step in range(100):
+        at = step + 100 * (step > 50)
+        script[0].call("barrier", script.world, at, at + 0.5 + 100 * (step == 50))
+        script[1].call(
+            "barrier", script.world, at + 100 * (step == 50), at + 0.5 + 100 * (step == 50)
+        )
+    assert any(
+        text.startswith("1,000.0 ms") for text in check_legible(plots.lateness(script.job(300)))
+    )
+
+
+def test_plain_axes_get_room_for_the_legend():
+    check_legible(
+        plots.timeline(verdict_on("straggler", 4), pyplot.subplots()[1], ranks=np.int64(2))
+    )

@@ -17,6 +17,7 @@ from tests.harness import REPOSITORY, findings, free_port, functions, sidecars_u
 pytestmark = pytest.mark.stacks
 TOOLS, SCRIPTS = Path(sys.executable).parent, REPOSITORY / "tests/stacks"
 RUN = "ncclwatch run --"
+MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2"
 ACCELERATE = "accelerate launch --num_processes 2 --main_process_port {port}"
 # The command, and the user's function that the hang is planted in.
 STACKS = {
@@ -26,7 +27,7 @@ STACKS = {
     ),
     "spawn": (f"{RUN} python {{}}/plain.py spawn", "train"),
     "mpirun": (
-        f"{RUN} mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 python {{}}/plain.py",
+        f"{RUN} {MPIRUN} python {{}}/plain.py",
         "train",
     ),
     "grpo": (f"{RUN} {ACCELERATE} --multi_gpu {{}}/grpo.py", "reward"),

@@ -102,7 +102,7 @@ def test_a_large_job_fits_the_screen_and_text_is_no_markup():
     verdict = ncclwatch.analyze(faulty_job("straggler", 512, 4, stuck_in="[/b]\x1b[2J"))
     console = Console(width=120)
     with console.capture() as screen:
-        console.print(live_screen(Cast(verdict.job, verdict), 24, None, ""))
+        console.print(live_screen(Cast(verdict.job, verdict), (120, 24), None, ""))
     assert len(screen.get().splitlines()) <= 24
     assert re.search(r"(?m)^320 .*CULPRIT.*\[/b\]\\x1b\[2J", screen.get())
 

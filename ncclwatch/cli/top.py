@@ -46,10 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     console = Console(width=None if sys.stdout.isatty() else WIDTH_IN_A_PIPE)
     if arguments.once or not sys.stdout.isatty() or console.is_dumb_terminal:
         with console.capture() as text:
-            console.print(top.screen(ROWS_IN_A_PIPE, ""))
+            console.print(top.screen((console.width, ROWS_IN_A_PIPE), ""))
         print("\n".join(map(str.rstrip, text.get().splitlines())))
         return 0
-    first = top.screen(console.height, KEYS)
+    first = top.screen(console.size, KEYS)
     with _unbuffered_keys(), Live(first, console=console, screen=True, auto_refresh=False) as live:
         live.refresh()
         while top.is_running and (key := _next_key()) != "q":
@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
                 top.sample()
             elif key == "h":
                 top.stacks_since = None
-            live.update(top.screen(console.height, KEYS), refresh=True)
-    console.print(top.screen(console.height, ""))
+            live.update(top.screen(console.size, KEYS), refresh=True)
+    console.print(top.screen(console.size, ""))
     return 0
 
 
@@ -87,7 +87,7 @@ class Top:
         if spool := running_spools(self.options).get(self.path):
             sample_stacks(spool)
 
-    def screen(self, height: int, keys: str) -> "RenderableType":
+    def screen(self, size: tuple[int, int], keys: str) -> "RenderableType":
         from ncclwatch.diagnosis.engine import diagnose
         from ncclwatch.sources.loading import load_job
         from ncclwatch.views.cast import Cast
@@ -99,7 +99,7 @@ class Top:
         if self.others > 0:
             notes.append(f"This is {self.path}, one of {self.others + 1} jobs on this node.")
         return live_screen(
-            Cast(job, diagnose(job)), height, self.stacks_since, "   ".join(filter(None, notes))
+            Cast(job, diagnose(job)), size, self.stacks_since, "   ".join(filter(None, notes))
         )
 
 

@@ -11,7 +11,7 @@ from ncclwatch.model.frames import telling_frame
 from ncclwatch.model.groups import Group
 from ncclwatch.model.lanes import ROLE_CODES, Rows
 from ncclwatch.model.ops import SHARED_SIZE, State
-from ncclwatch.views.cast import Cast
+from ncclwatch.views.cast import Cast, Row
 
 COLUMNS, COLUMNS_AFTER = 9, 2
 CELL_FIELDS = ("op", "stack", "peer", "dtype", "reduce_op", "numel_in", "numel_out", "state")
@@ -43,6 +43,8 @@ class Grid:
         self.seqs = {number: self._seqs(number) for number in members if number in cast.job.ranks}
         latest = max((int(seqs.max(initial=0)) for seqs, _ in self.seqs.values()), default=0)
         self.focus = around or (focus.seq + self._shift(focus.rank) if focus else None)
+        causes = (finding.call for finding in cast.verdict.evidence if finding.part == "cause")
+        self.is_cause = not around and focus is not None and focus in causes
         last = min(latest, max((self.focus or latest) + COLUMNS_AFTER, COLUMNS))
         self.columns = range(max(last - COLUMNS + 1, 1), last + 1)
         self.contents: dict[tuple[int, ...], Content] = {}
@@ -51,6 +53,13 @@ class Grid:
             members,
             lambda rank: (self.cells[rank], cast.wait_kind(rank)),
             lambda rank: tuple(cell.state for cell in self.cells[rank]),
+        )
+
+    def cells_of(self, row: Row) -> list[Cell]:
+        """With only what holds for all of the row."""
+        distinct = {self.cells[number] for number in row.ranks if number in self.cells}
+        return list(map(_common, zip(*distinct, strict=True))) or [Cell("forgotten")] * len(
+            self.columns
         )
 
     def usual(self, column: int) -> Content | None:
@@ -88,6 +97,13 @@ class Grid:
             state = "finished" if key[-1] == State.FINISHED else "issued"
             cells[seq] = Cell("unfinished" if is_open else state, self.contents[key])
         return tuple(cells.values())
+
+
+def _common(cells: tuple[Cell, ...]) -> Cell:
+    contents = [cell.content for cell in cells if cell.content]
+    fields = (set(told) for told in zip(*contents, strict=True))
+    common = [told.pop() if len(told) == 1 else "various" for told in fields]
+    return Cell(max(cell.state for cell in cells), Content(*common) if contents else None)
 
 
 def _focus(cast: Cast, among: list[Group] | None) -> Call | None:

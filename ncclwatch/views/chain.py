@@ -1,7 +1,6 @@
 """The wait-for graph, with equal ranks merged into a few nodes."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from ncclwatch.model.verdict import Waiting
@@ -21,60 +20,56 @@ class Chain:
     """
     Attributes:
         edges: From the index of a node that waits to that of a node that it waits for.
+        sides: The nodes whose calls do not fit each other.
     """
 
     def __init__(self, cast: Cast) -> None:
-        self.cast, waiting = cast, cast.situation.waiting
-        targets = {wait: wait.holders or wait.unseen for wait in waiting}
-        involved = set(cast.waiting).union(cast.culprits, *set(targets.values()))
+        self.cast = cast
+        self.unequal = set(cast.findings) if cast.verdict.kind == "mismatch" else set()
+        targets = {wait: wait.holders or wait.unseen for wait in cast.situation.waiting}
+        involved = set(cast.waiting).union(cast.culprits, self.unequal, *set(targets.values()))
         self.depths = self._depths(targets, involved)
-        culprits = sorted(cast.culprits)
-        rows = cast.fold(culprits, self._by_call, most=MOST_CULPRIT_NODES) + self._merged(
-            sorted(involved - cast.culprits)
-        )
-        rows.sort(key=lambda row: self.depths[row.ranks[0]])
-        self.nodes = [
-            Node(row, self.depths[row.ranks[0]], self._deed(row), row.ranks[0] in cast.waiting)
-            for row in rows
-        ]
-        node_of = {rank: index for index, row in enumerate(rows) for rank in row.ranks}
-        nodes_in = {ranks: {node_of[rank] for rank in ranks} for ranks in set(targets.values())}
-        self.edges = sorted(
-            {
-                (waiter, holder)
-                for wait, ranks in targets.items()
-                for waiter in {node_of[rank] for rank in wait.rows}
-                for holder in nodes_in[ranks]
-                if holder != waiter or len(rows[holder].ranks) > 1
-            }
-        )
-
-    def _merged(self, ranks: list[int]) -> list[Row]:
         likenesses = (
-            self._by_call,
-            lambda rank: (self.depths[rank], self.cast.wait_kind(rank)),
+            cast.waiting.get,
+            lambda rank: (self.depths[rank], cast.wait_kind(rank)),
             self.depths.get,
         )
-        return self.cast.fold(ranks, *likenesses, most=MOST_NODES, always=True)
+        rows = cast.fold(sorted(cast.culprits), cast.waiting.get, most=MOST_CULPRIT_NODES)
+        rows += cast.fold(
+            sorted(involved - cast.culprits), *likenesses, most=MOST_NODES, always=True
+        )
+        self.nodes = sorted(map(self._node, rows), key=lambda node: node.depth)
+        self.sides = [n for n, node in enumerate(self.nodes) if node.row.ranks[0] in self.unequal]
+        node_of = {rank: n for n, node in enumerate(self.nodes) for rank in node.row.ranks}
+        nodes_in = {ranks: {node_of[rank] for rank in ranks} for ranks in set(targets.values())}
+        edges = {
+            (waiter, holder)
+            for wait, ranks in targets.items()
+            for waiter in {node_of[rank] for rank in wait.rows}
+            for holder in nodes_in[ranks]
+        }
+        self.edges = sorted(edge for edge in edges if self._leads_on(*edge))
 
-    def _by_call(self, rank: int) -> Hashable:
-        return self.cast.waiting.get(rank)
+    def _node(self, row: Row) -> Node:
+        depth = min(map(self.depths.__getitem__, row.ranks))
+        return Node(row, depth, self.cast.deed_of(row), row.ranks[0] in self.cast.waiting)
+
+    def _leads_on(self, waiter: int, holder: int) -> bool:
+        """Merged victims also wait for each other, which would look like a cycle."""
+        one, other = self.nodes[waiter], self.nodes[holder]
+        if self.cast.verdict.kind == "deadlock" and one.row.is_culprit:
+            return other.row.is_culprit and (waiter != holder or len(one.row.ranks) > 1)
+        return one.depth > other.depth and waiter not in self.sides
 
     def _depths(self, targets: dict[Waiting, frozenset[int]], ranks: set[int]) -> dict[int, int]:
         waiters: dict[frozenset[int], list[int]] = defaultdict(list)
         for wait, holders in targets.items():
             waiters[holders] += wait.rows
-        level = set(self.cast.culprits) | (ranks - self.cast.waiting.keys())
+        held = {rank for holders, some in waiters.items() if holders for rank in some}
+        level = set(self.cast.culprits) | self.unequal | (ranks - held)
         depths: dict[int, int] = {}
         for depth in range(DEEPEST):
             depths |= dict.fromkeys(level, depth)
             behind = (some for holders, some in waiters.items() if not holders.isdisjoint(level))
             level = set().union(*behind) - depths.keys()
         return dict.fromkeys(ranks, DEEPEST) | depths
-
-    def _deed(self, row: Row) -> Deed:
-        if len(set(map(self.cast.wait_kind, row.ranks))) > 1:
-            return Deed("wait in various calls")
-        deed = self.cast.deed(row.ranks[0])
-        is_one_call = len(set(map(self.cast.waiting.get, row.ranks))) == 1
-        return deed if is_one_call else deed._replace(what=f"{deed.what} or one like it")

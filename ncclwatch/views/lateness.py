@@ -19,7 +19,7 @@ Seconds = NDArray[np.float64]
 
 
 class Lateness(NamedTuple):
-    ranks: dict[int, Seconds]  # each bin's mean; NaN where the rank made no call
+    ranks: dict[int, Seconds]  # for each bin: the sum of its lateness, and the count of its calls
     span: float  # the seconds that the bins cover, up to the last call
 
 
@@ -61,8 +61,7 @@ def lateness_of(cast: Cast, groups: Collection[Group] | None) -> Lateness | None
         for number, back, at in arrivals:
             totals[number][0] += np.bincount(bin_of[back], at - first[back], bins)
             totals[number][1] += np.bincount(bin_of[back], minlength=bins)
-    with np.errstate(invalid="ignore"):
-        return Lateness({number: late / calls for number, (late, calls) in totals.items()}, span)
+    return Lateness(dict(totals), span)
 
 
 def _whole_from(rank: Rank) -> float:

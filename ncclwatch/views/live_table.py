@@ -13,25 +13,29 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Rank
 from ncclwatch.model.ops import State
 from ncclwatch.model.wording import duration, rank_ranges, sentence
-from ncclwatch.views.cast import Cast, Row, short_name
+from ncclwatch.views.cast import Cast, Row, select, short_name, tail
 from ncclwatch.views.merged_stacks import merged_stacks
 from ncclwatch.views.palette import CULPRIT
 from ncclwatch.views.stacks import call_site
 from ncclwatch.views.terminal import headline, printable
 
 RATE_SECONDS, FRESH_SECONDS, FEWEST_ROWS, MOST_STEPS = 5.0, 10.0, 4, 6
+LONGEST_CELL, WIDE = 11, 110
 
 
-def live_screen(cast: Cast, height: int, stacks_since: float | None, footer: str) -> RenderableType:
+def live_screen(
+    cast: Cast, size: tuple[int, int], stacks_since: float | None, footer: str
+) -> RenderableType:
     """`stacks_since` is when stacks were asked for, if they are to be shown."""
-    verdict = cast.verdict
+    verdict, (width, height) = cast.verdict, size
     above = [_line(sentence(headline(verdict)), "bold")]
     above += [_line(f"Next: {advice}") for advice in verdict.advice[:1]]
     below = [] if stacks_since is None else [Text(), *_stacks(cast, stacks_since)]
     below += [Text(), _line(footer, "dim")] if footer else []
-    room = max(height - 2 * len(above) - len(below) - 2, FEWEST_ROWS)
-    rows = cast.fold(cast.select(None), cast.last_place, most=room)
-    return Group(*above, Text(), _table(cast, rows), *below)
+    # Long lines take two.
+    room = max((height - 2 * len(above) - len(below) - 2) // (1 + (width < WIDE)), FEWEST_ROWS)
+    rows = cast.fold(select(cast.job, None), cast.last_place, most=room)
+    return Group(*above, Text(), _table(cast, rows, width < WIDE), *below)
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -39,22 +43,25 @@ def _line(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _table(cast: Cast, rows: list[Row]) -> Table:
+def _table(cast: Cast, rows: list[Row], may_wrap: bool) -> Table:
     fixed = (Column(name, no_wrap=True) for name in ("RANK", "HOST", "STATE"))
     numbers = (Column(name, no_wrap=True, justify="right") for name in ("FOR", "CALLS/S"))
-    table = Table(*fixed, *numbers, Column("CALL", no_wrap=True, ratio=1), box=None, expand=True)
+    table = Table(
+        *fixed, *numbers, Column("CALL", ratio=1, no_wrap=not may_wrap), box=None, expand=True
+    )
     table.pad_edge = False
     for row in rows:
         ranks = [cast.job.ranks[number] for number in row.ranks if number in cast.job.ranks]
         hosts = {rank.host for rank in ranks}
-        host = f"{len(hosts):,} hosts" if len(hosts) > 1 else "".join(hosts)[:20]
-        cells = _cells(cast, ranks[0]) if ranks else ("no trace",)
-        name = rank_ranges(row.ranks) if len(row.ranks) < 8 else row.name
+        host = f"{len(hosts):,} hosts" if len(hosts) > 1 else tail("".join(hosts), LONGEST_CELL)
+        cells = _cells(cast, ranks[0], row) if ranks else ("no trace",)
+        name = rank_ranges(row.ranks)
+        name = name if len(name) <= LONGEST_CELL else f"{len(row.ranks):,} ranks"
         table.add_row(*map(_line, (name, host, *cells)), style=f"bold {CULPRIT}" * row.is_culprit)
     return table
 
 
-def _cells(cast: Cast, rank: Rank) -> tuple[str, str, str, str]:
+def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     """Its state, the time in that, its rate and its call."""
     records, now = rank.records, rank.observed_at
     call = _open_call(cast, rank)
@@ -74,9 +81,11 @@ def _cells(cast: Cast, rank: Rank) -> tuple[str, str, str, str]:
     where = f"{lead}{short_name(call)}" if call else ""
     where += "".join(f" at {step}" for step in call_site(call.stack, 1)[-1:]) if call else ""
     if rank.rank in cast.culprits:
-        state, where = "CULPRIT", str(cast.deed(rank.rank))
+        state, where = "CULPRIT", str(cast.deed_of(row))
     where += "".join(f" [{name}={value}]" for name, value in rank.labels_at(now).items())
-    return state, _brief(now - since) * (not rank.ending), f"{_rate(rank):,.1f}", where
+    if rank.ending or rank.source != "trace":  # only traces have times that were measured
+        return state, "", "", where
+    return state, _brief(now - since), f"{_rate(rank):,.1f}", where
 
 
 def _open_call(cast: Cast, rank: Rank) -> Call | SetupCall | None:
@@ -112,6 +121,7 @@ def _stacks(cast: Cast, since: float) -> Iterator[Text]:
             stacks[number] = sample.main_stack or stacks.get(number, ())
             problems |= {sample.problem: None} if sample.problem else {}
     branches, _ = merged_stacks(cast, stacks)
+    yield _line(f"Stacks, asked for {duration(time.time() - since)} ago:", "dim")
     for depth, steps, row in branches:
         text = " > ".join(["..."] * (len(steps) > MOST_STEPS) + list(steps[-MOST_STEPS:]))
         yield _line(f"{'  ' * depth}{row.name}: {text}", CULPRIT * row.is_culprit)

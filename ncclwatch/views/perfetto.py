@@ -1,6 +1,7 @@
 """The job as Chrome trace JSON, with a process for each rank."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,12 @@ class PerfettoTrace:
         )
         firsts = (_first_moment(rank) - self.cast.offset(n) for n, rank in job.ranks.items())
         self.origin = min(firsts, default=0.0) - self.timeline.zero
+        # Where nothing tells how long a wait has lasted, it is drawn only as long as the rest.
+        frame, is_measured = self.timeline.frame, self.timeline.has_durations
+        self.last_moment = math.inf if is_measured else 2 * (frame.knee or 0.0) - frame.start
+        self.last_moment = self.last_moment if is_measured or self.timeline.is_timed else 1.0
+        if not self.timeline.is_timed and not is_measured:
+            self.origin = 0.0
         self.looks: dict[tuple[Any, ...], tuple[str, str]] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -67,6 +74,7 @@ class PerfettoTrace:
             return json.dumps({"ph": phase, "name": printable(name), **ids, **fields})
 
         title = "CULPRIT: " * is_culprit + f"rank {rank.rank}{rank.whereabouts}"
+        title += " [order only; the evidence has no times]" * (not self.timeline.is_timed)
         yield event("M", "process_name", args={"name": printable(title)})
         order = rank.rank + (0 if is_culprit else self.cast.job.world_size)
         yield event("M", "process_sort_index", args={"sort_index": order})
@@ -79,9 +87,9 @@ class PerfettoTrace:
             yield event("M", "thread_name", args={"name": "verdict and samples"})
         for start, end in track.gaps:
             began = self._micros(start)
-            took = self._micros(min(end, self.timeline.frame.end)) - began
+            took = self._micros(min(end, self.timeline.frame.end, self.last_moment)) - began
             yield event("X", f"CULPRIT: {track.caption}", ts=began, dur=max(took, 1), cat="verdict")
-        for mark in track.marks:
+        for mark in (mark for mark in track.marks if mark.at <= self.last_moment):
             yield event(
                 "i", mark.text or "no label", ts=self._micros(mark.at), s="t", cat=mark.kind
             )
@@ -97,7 +105,7 @@ class PerfettoTrace:
             spans.tolist(), *columns, strict=True
         ):
             began = self._micros(start)
-            ended = max(self._micros(end), began + 1)
+            ended = max(self._micros(min(end, self.last_moment)), began + 1)
             thread = next((n for n, at in enumerate(free_from) if at <= began), len(free_from))
             thread = min(thread, TRACKS_PER_RANK - 2)
             began = max([began, *free_from[thread : thread + 1]])

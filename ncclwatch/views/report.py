@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ncclwatch.model.job import Job
 from ncclwatch.model.verdict import Verdict
+from ncclwatch.views.cast import select
 from ncclwatch.views.json_report import render_json
 from ncclwatch.views.table import calls_table
 from ncclwatch.views.terminal import render
@@ -41,6 +42,6 @@ class LoadedJob(Job):
 
         return job_fragment(self)
 
-    def table(self, ranks: Iterable[int] | None = None) -> NDArray[np.void]:
+    def table(self, ranks: Iterable[int] | int | None = None) -> NDArray[np.void]:
         """A row for each call, in a table that `pandas.DataFrame` takes."""
-        return calls_table([self.ranks[n] for n in (self.ranks if ranks is None else ranks)])
+        return calls_table([self.ranks[n] for n in select(self, ranks) if n in self.ranks])

@@ -69,10 +69,13 @@ def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[st
         yield from _wrapped(f"Note: {notice}")
 
 
+def kind_and_doubt(verdict: Verdict) -> str:
+    is_plain = verdict.confidence == "high" or verdict.kind == "unknown"
+    return verdict.kind + ("" if is_plain else f", {verdict.confidence} confidence")
+
+
 def headline(verdict: Verdict) -> str:
-    doubt = f", {verdict.confidence} confidence" if verdict.confidence != "high" else ""
-    label = verdict.kind + ("" if verdict.kind == "unknown" else doubt)
-    text = f"{verdict.summary} ({label})."
+    text = f"{verdict.summary} ({kind_and_doubt(verdict)})."
     stall = verdict.stall
     if stall and stall.ongoing and stall.timeout and stall.timeout > stall.seconds:
         text += f" Timeout in {duration(stall.timeout - stall.seconds)}."

@@ -12,15 +12,18 @@ from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import telling_frame
 from ncclwatch.model.groups import Group
 from ncclwatch.model.job import NS, Rank
+from ncclwatch.model.lanes import Rows
 from ncclwatch.model.ops import State
+from ncclwatch.model.verdict import Finding
 from ncclwatch.model.wording import duration
-from ncclwatch.views.cast import Cast, Deed, Row
+from ncclwatch.views.cast import Cast, Deed, Row, select
 
 CALLS_IN_FRAME, FEWEST_IN_FRAME, FURTHEST_CAUSE = 12, 3, 120
 # Of the width, for a wait that would otherwise squeeze the steps before it.
 WAIT_SHARE = 0.5
 SHORTEST_FRAME = 1e-3
-LAST_CALL, UNEQUAL_CALLS = "the last call", "the calls that differ"
+ENDS = ("issued_ns", "finished_ns")
+LAST_CALL, LATE_CALL, UNEQUAL_CALLS = "the last call", "the last late call", "the calls that differ"
 SPAN = np.dtype([("row", "i8"), ("start", "f8"), ("blocked", "f8"), ("end", "f8"), ("style", "u1")])
 Spans = NDArray[np.void]
 
@@ -76,7 +79,7 @@ class Timeline:
     ) -> None:
         self.cast, job = cast, cast.job
         self.groups = set(cast.groups_named(group)) if group is not None else None
-        chosen = cast.select(ranks)
+        chosen = select(cast.job, ranks)
         if self.groups is not None and ranks is None:
             chosen = sorted({rank for one in self.groups for rank in one.members})
         self.is_timed = any(rank.source in ("trace", "dump") for rank in job.ranks.values())
@@ -93,6 +96,10 @@ class Timeline:
         calls = (f.call for f in cast.verdict.evidence if isinstance(f.call, Call))
         if cast.verdict.kind == "mismatch" and (call := next(calls, None)):
             return call.issued_at - cast.offset(call.rank), UNEQUAL_CALLS
+        for number in sorted(cast.culprits)[:1] if cast.verdict.kind == "slow" else ():
+            rank = cast.job.ranks[number]
+            for row in _late_rows(rank, cast.findings[number])[-1:]:
+                return rank.records["issued_ns"][row] / NS - cast.offset(number), LATE_CALL
         failed = (n for n in cast.culprits if n in cast.job.ranks)
         ends = [e.at - cast.offset(n) for n in failed if (e := cast.job.ranks[n].ending)]
         if ends and cast.verdict.kind != "slow":
@@ -103,7 +110,7 @@ class Timeline:
     def track(self, row: Row, most_calls: int | None = None) -> Track:
         """With a limit, it has the calls nearest to the incident."""
         cast, number = self.cast, row.ranks[0]
-        deed, rank = cast.deed(number), cast.job.ranks.get(number)
+        deed, rank = cast.deed_of(row), cast.job.ranks.get(number)
         if rank is None:
             return Track(row, None, np.zeros(0, SPAN), (0.0, 0.0), [], [], deed)
         zero = self.zero + cast.offset(number)
@@ -114,12 +121,12 @@ class Timeline:
         if wait and is_blocked and self.has_durations:
             own = spans[spans["style"] > 0]
             seconds = min(wait.seconds, (own["end"] - own["start"]).max(initial=0) or np.inf)
-            deed = deed._replace(what=deed.what.replace("waits", f"waits {duration(seconds)}"))
+            lasting = f"waiting {duration(seconds)} in" if seconds >= 1 else "waiting in"
+            deed = deed._replace(what=deed.what.replace("waiting in", lasting))
         caption = deed if row.is_culprit or is_blocked else None
-        alive = (
-            spans["start"].min(initial=last_seen) if len(spans) else rank.started_at - zero,
-            last_seen,
-        )
+        born = spans["start"].min() if len(spans) else rank.started_at - zero
+        has_failed = rank.ending and not rank.ending.clean
+        alive = born, rank.ending.at - zero if rank.ending and has_failed else last_seen
         gaps = self._gaps(rank, spans, alive[0]) if row.is_culprit else []
         return Track(row, rank, spans, alive, gaps, self._marks(rank, zero, most_calls), caption)
 
@@ -144,23 +151,24 @@ class Timeline:
             same = (records["seq"] == call.seq) & _in_groups(rank, [call.group])[rows]
             spans["style"][np.flatnonzero(same if same.any() else unfinished)[-1:]] = Style.BLAMED
         if self.groups is not None:
-            return spans[_in_groups(rank, self.groups)[rows]]
+            spans = spans[_in_groups(rank, self.groups)[rows]]
         setups = []
-        for place, setup in enumerate(rank.setup_calls):
+        for place, setup in enumerate(rank.setup_calls if self.groups is None else ()):
             began, ended = setup.issued_at - zero, (setup.finished_at or last_seen + zero) - zero
             style = Style(bool(setup.error or not setup.finished_at))
             setups.append((-1 - place, began, began, ended, style))
         spans = np.concatenate([np.array(setups, SPAN), spans]) if setups else spans
+        if rank.rank in self.cast.culprits and Style.BLAMED not in spans["style"]:
+            spans["style"][spans["style"] == Style.UNFINISHED] = Style.BLAMED
         return spans[spans["start"].argsort(kind="stable")]
 
     def _gaps(self, rank: Rank, spans: Spans, born: float) -> list[tuple[float, float]]:
         finding = self.cast.findings.get(rank.rank)
         if self.cast.verdict.kind == "slow" and finding:
-            late = [site for site, stack in rank.stacks.items() if stack == finding.stack]
             calls = spans[spans["row"] >= 0]
-            after = np.flatnonzero(np.isin(rank.records["stack"][calls["row"]][1:], late))
+            after = np.flatnonzero(np.isin(calls["row"][1:], _late_rows(rank, finding)))
             return list(zip(calls["end"][after], calls["start"][after + 1], strict=True))
-        if (spans["style"] == Style.BLAMED).any():
+        if Style.BLAMED in spans["style"]:
             return []
         # It may go on with other work after the wait has begun, and it may arrive in the end.
         waits = (w for w in self.cast.situation.waiting if rank.rank in w.holders)
@@ -196,13 +204,14 @@ class Timeline:
             for mark in track.marks:
                 is_near = np.count_nonzero(track.spans["start"] > mark.at) <= FURTHEST_CAUSE
                 lead = max(lead, -1.1 * mark.at) if mark.kind == "cause" and is_near else lead
-        if self.zero_is == LAST_CALL:
-            return Frame(-lead, 0.02 * lead)
+        if self.zero_is in (LAST_CALL, LATE_CALL):
+            return Frame(-lead, 0.03 * lead)
         if self.zero_is == UNEQUAL_CALLS:
             return Frame(-lead, max(lead / 2, *map(_lead, starts)))
         waits = self.cast.situation.waiting
         end = max((w.began_at + w.seconds - self.zero for w in waits if w.began_at), default=0.0)
-        if self.has_durations and end > 0 and not any((own < 0).any() for own in starts):
+        has_steps = self.is_timed and any((own < 0).any() for own in starts)
+        if end > 0 and not has_steps and (self.has_durations or not self.is_timed):
             return Frame(-0.04 * end, end)  # there are no earlier steps to make room for
         unfinished = (track.spans["start"][track.spans["style"] > 0] for track in tracks)
         arrived = max((float(own[0]) for own in unfinished if len(own)), default=0.0)
@@ -211,6 +220,16 @@ class Timeline:
         return (
             Frame(-lead, end, knee) if end > 2 * knee + 1.5 * lead else Frame(-lead, max(end, knee))
         )
+
+
+def _late_rows(rank: Rank, finding: Finding) -> Rows:
+    """A slow rank's calls at the finding's site, less any that it was clearly sooner to reach."""
+    records = rank.records
+    sites = [site for site, stack in rank.stacks.items() if stack == finding.stack]
+    rows = np.flatnonzero(np.isin(records["stack"][1:], sites)) + 1
+    took = records["issued_ns"][rows] - np.maximum(*(records[n][rows - 1] for n in ENDS))
+    low, high = np.quantile(took, (0.1, 0.9)) if len(rows) else (0, 0)
+    return rows[took > (low + high) / 2] if high > 1.2 * low else rows
 
 
 def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
@@ -230,7 +249,7 @@ def _lead(distances: NDArray[np.float64]) -> float:
 
 
 def _last_call_at(rank: Rank) -> float:
-    latest_ns = max(rank.records[name].max(initial=0) for name in ("issued_ns", "finished_ns"))
+    latest_ns = max(rank.records[name].max(initial=0) for name in ENDS)
     return float(latest_ns / NS or rank.observed_at)
 
 

@@ -44,6 +44,6 @@ def _picture(name, verdict):
 
 def _screen(verdict):
     Console(file=(file := io.StringIO())).print(
-        live_screen(Cast(verdict.job, verdict), 40, None, "")
+        live_screen(Cast(verdict.job, verdict), (120, 40), None, "")
     )
     return file.getvalue()

@@ -35,7 +35,6 @@ def trains(fault="none", watched=True):
     dist.barrier()
     time.sleep(0.2)  # without ncclwatch too, Gloo's teardown can race with its threads
     dist.destroy_process_group()
-    sys.exit(3)
 
 
 def nothing():

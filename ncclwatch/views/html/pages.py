@@ -73,7 +73,7 @@ def report_page(job: Job, verdict: Verdict) -> str:
 
 
 def verdict_fragment(verdict: Verdict) -> str:
-    return TEMPLATES.get_template("verdict.html").render(verdict=verdict, most_findings=8)
+    return TEMPLATES.get_template("verdict.html").render(verdict=verdict)
 
 
 def job_fragment(job: Job) -> str:

@@ -41,31 +41,28 @@ def alignment(
     canvas.set_rows(ax, grid.rows)
     ax.set_xlim(grid.columns[0] - 0.5, grid.columns[-1] + 0.5)
     ax.set_xticks(grid.columns, [f"#{seq}" for seq in grid.columns])
-    ax.set_xlabel(canvas.literal(f"calls of {grid.group.label}"), size=canvas.SMALL, color=FAINT)
+    label = f"calls of {grid.group.label}"
+    label += f"; the ranks part at #{grid.focus}" * (grid.is_cause and grid.focus in grid.columns)
+    ax.set_xlabel(canvas.literal(label), size=canvas.SMALL, color=FAINT)
     ax.spines["bottom"].set_visible(False)
     if grid.focus in grid.columns and cast.verdict.kind != "slow":
         ax.get_xticklabels()[grid.columns.index(grid.focus or 0)].set(weight="bold", size=11)
 
     legend: dict[str, Artist] = {}
     usual = [grid.usual(column) for column in range(len(grid.columns))]
+    shown = list(map(grid.cells_of, grid.rows))
     for y, row in enumerate(grid.rows):
-        unknown = [Cell("forgotten")] * len(usual)
-        for column, cell in enumerate(grid.cells.get(row.ranks[0], unknown)):
-            seq, others = grid.columns[column], [c[column].content for c in _shown(grid)]
+        for column, cell in enumerate(shown[y]):
+            seq, others = grid.columns[column], [cells[column].content for cells in shown]
             look = _look(cell, usual[column], row.is_culprit, seq, grid)
             ax.add_patch(Rectangle((seq - 0.47, y - 0.44), 0.94, 0.88, **LOOKS[look]))
             legend[look] = Patch(**LOOKS[look])
             color = "white" if look in ("unfinished", "culprit") else INK
             text = _text(cell, [content for content in others if content])
             ax.text(seq, y, text, ha="center", va="center", size=7, color=color)
-        deed = cast.deed(row.ranks[0])
-        canvas.write_beside(ax, y, row, [deed.what, deed.where])
+        canvas.write_beside(ax, y, row, cast.deed_of(row).lines(canvas.LONGEST_REMARK))
     canvas.set_legend(ax, {name: legend[name] for name in LOOKS if name in legend})
     return ax
-
-
-def _shown(grid: Grid) -> list[tuple[Cell, ...]]:
-    return [grid.cells[row.ranks[0]] for row in grid.rows if row.ranks[0] in grid.cells]
 
 
 def _look(cell: Cell, usual: Content | None, is_culprit: bool, seq: int, grid: Grid) -> str:

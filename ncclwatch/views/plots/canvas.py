@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from matplotlib import pyplot
 from matplotlib.artist import Artist
@@ -17,7 +18,7 @@ from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import sentence
 from ncclwatch.views.cast import Row
 from ncclwatch.views.palette import CULPRIT, FAINT
-from ncclwatch.views.terminal import printable
+from ncclwatch.views.terminal import kind_and_doubt, printable
 
 WIDTH_INCHES, MARGIN_INCHES = 11.0, 1.7
 SMALL, NORMAL = 8, 9
@@ -29,7 +30,16 @@ def axes_for(ax: Axes | None, inches: float, share_of_width: float = 1.0) -> Axe
     if ax is None:
         size = WIDTH_INCHES * share_of_width, inches + MARGIN_INCHES
         _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    elif (figure := ax.figure.figure).get_layout_engine() is None:
+        # The legend and the remarks stand outside the axes, and need room.
+        with suppress(RuntimeError):  # not with a colour bar of the user's own
+            figure.set_layout_engine("constrained")
     return ax
+
+
+def ink() -> str:
+    """For lines on the figure's own background, which may be dark."""
+    return str(pyplot.rcParams["text.color"])
 
 
 def literal(text: str, longest: int = 200) -> str:
@@ -44,7 +54,10 @@ def characters_across(ax: Axes, size: float = SMALL, bold: bool = False) -> int:
 
 
 def set_title(ax: Axes, verdict: Verdict) -> None:
-    title, width = sentence(f"{verdict.summary} ({verdict.kind})"), characters_across(ax, 11, True)
+    title, width = (
+        sentence(f"{verdict.summary} ({kind_and_doubt(verdict)})"),
+        characters_across(ax, 11, True),
+    )
     text = "\n".join(map(literal, textwrap.wrap(title, int(0.95 * width), max_lines=3)))
     ax.set_title(text, loc="left", fontsize=11, fontweight="bold", pad=8)
 

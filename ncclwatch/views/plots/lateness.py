@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 
 from ncclwatch.model.groups import Group
-from ncclwatch.views.cast import Cast, Row
+from ncclwatch.views.cast import Cast, Row, select
 from ncclwatch.views.lateness import lateness_of
-from ncclwatch.views.palette import FAINT, UNFINISHED, WAITED
+from ncclwatch.views.palette import CULPRIT, FAINT, UNFINISHED, WAITED
 from ncclwatch.views.plots import canvas
 
-INCHES_PER_ROW, LEVELS = 0.36, 4
+INCHES_PER_ROW, LEVELS, ABSENCE_SHARE = 0.36, 4, 0.12
 # Below this, lateness is only the scheduler's noise, and must not look dark.
 LEAST_SCALE_SECONDS = 0.02
 SHADES = LinearSegmentedColormap.from_list("lateness", ["#F2F6FA", WAITED, UNFINISHED, "#00223A"])
@@ -28,20 +28,22 @@ def lateness(
 ) -> Axes:
     """How long after a call's first member each rank arrived. A folded row shows its mean."""
     found = lateness_of(cast, None if group is None else set(cast.groups_named(group)))
-    chosen = [n for n in cast.select(ranks) if found and (n in found.ranks or n in cast.culprits)]
+    chosen = [
+        n for n in select(cast.job, ranks) if found and (n in found.ranks or n in cast.culprits)
+    ]
     if found is None or not chosen:
         why = "The evidence has no times of calls that several ranks made."
         return canvas.say_instead(canvas.axes_for(ax, 0.5), cast.verdict, why)
-    nothing = np.full_like(next(iter(found.ranks.values())), np.nan)
+    nothing = np.zeros_like(next(iter(found.ranks.values())))
+    table = np.array([found.ranks.get(number, nothing) for number in chosen])
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # the mean of a bin with no call
-        table = np.array([found.ranks.get(number, nothing) for number in chosen])
-        means = np.nan_to_num(np.nanmean(table, axis=1))
+        warnings.simplefilter("ignore", RuntimeWarning)  # the mean of no call
+        means = np.nan_to_num(np.divide(*table.sum(axis=2).T))
         worst = max(means.max(), LEAST_SCALE_SECONDS)
         levels = dict(zip(chosen, np.round(LEVELS * means / worst), strict=True))
         rows = cast.fold(chosen, lambda rank: (levels[rank], cast.wait_kind(rank)), levels.get)
-        shown = np.array([np.nanmean(table[np.searchsorted(chosen, r.ranks)], 0) for r in rows])
-        row_means = np.nanmean(shown, axis=1)
+        sums = np.array([table[np.searchsorted(chosen, row.ranks)].sum(axis=0) for row in rows])
+        shown, row_means = sums[:, 0] / sums[:, 1], np.divide(*sums.sum(axis=2).T)
         # One long pause, such as the start of the job, must not wash out all the rest.
         usual = np.nan_to_num(np.nanquantile(shown, 0.9, axis=1))
     top = max(usual.max(), LEAST_SCALE_SECONDS)
@@ -64,12 +66,12 @@ def lateness(
     ax.set_xlabel("seconds before the last call", size=canvas.SMALL, color=FAINT)
     for y, (row, mean) in enumerate(zip(rows, row_means, strict=True)):
         average = f"{mean * per_second:,.1f} {unit} on average" if mean >= 0 else ""
-        canvas.write_beside(
-            ax,
-            y,
-            row,
-            [average, ("then " * bool(average) + "never arrived") * _is_absent(cast, row)],
-        )
+        if is_absent := _is_absent(cast, row):
+            ax.barh(y, ABSENCE_SHARE * found.span, 0.94, color=CULPRIT)
+            ax.set_xlim(-found.span, ABSENCE_SHARE * found.span)
+        remark = ("then " * bool(average) + "never arrived") * is_absent
+        canvas.write_beside(ax, y, row, [average, remark])
+    ax.set_xticks([tick for tick in ax.get_xticks() if -found.span <= tick <= 0])
     key = ax.inset_axes((0, 0, 0.35, 0.09), transform=canvas.strip_below(ax))
     extend = "max" if np.nanmax(shown, initial=0) > top else "neither"
     bar = ax.figure.colorbar(image, key, orientation="horizontal", extend=extend)

@@ -15,14 +15,15 @@ from ncclwatch.model.groups import Group
 from ncclwatch.views.cast import Cast
 from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WAITED, WORKING
 from ncclwatch.views.plots import canvas
-from ncclwatch.views.timeline import Frame, Style, Timeline, Track
+from ncclwatch.views.timeline import Frame, Mark, Style, Timeline, Track
 
 INCHES_PER_ROW, BAR, TICK_CHARACTERS = 0.42, 0.5, 11
+LONGEST_LABEL = 30
 BARS: dict[str, dict[str, Any]] = {
     "working": {"facecolor": WORKING},
-    "in flight": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 0.8},
+    "in flight": {"facecolor": FAINT, "edgecolor": FAINT, "linewidth": 0.8},
     "waiting in a call": {"facecolor": WAITED, "edgecolor": UNFINISHED, "linewidth": 0.6},
-    "never finished": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 1},
+    "unfinished": {"facecolor": UNFINISHED, "edgecolor": UNFINISHED, "linewidth": 1},
     "culprit": {"facecolor": CULPRIT, "edgecolor": CULPRIT, "linewidth": 0},
     "culprit's call": {"facecolor": CULPRIT, "edgecolor": INK, "linewidth": 1.2},
 }
@@ -131,7 +132,7 @@ def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist
         "culprit": track.gaps,
         "in flight": spans[is_async][["start", "blocked"]].tolist(),
         "waiting in a call": finished[finished["end"] > finished["blocked"]].tolist(),
-        "never finished": waits[Style.UNFINISHED].tolist(),
+        "unfinished": waits[Style.UNFINISHED].tolist(),
         "culprit's call": waits[Style.BLAMED].tolist(),
     }
     legend: dict[str, Artist] = {}
@@ -145,37 +146,41 @@ def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist
             ax.add_collection(PolyCollection(list(corners), **BARS[name]), autolim=False)
             legend[name] = Patch(**BARS[name])
             if name == "in flight":
-                legend[name] = Line2D([], [], color=UNFINISHED, linewidth=3)
+                legend[name] = Line2D([], [], color=FAINT, linewidth=3)
     return legend
 
 
 def _draw_marks(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist]:
     legend: dict[str, Artist] = {}
     marks = [mark for mark in track.marks if frame.start <= mark.at <= frame.end]
+    labels = _with_room(ax, [mark for mark in marks if mark.kind == "label"], frame)
+    marks = [mark for mark in marks if mark.kind != "label"] + labels
     for kind, (name, style) in MARKS.items():
         if times := [mark.at for mark in marks if mark.kind == kind]:
-            heights = [y - BAR / 2 - 0.09] * len(times)
-            (legend[name],) = ax.plot(times, heights, ls="", color=INK, clip_on=False, **style)
-    if y == 0 or track.row.is_culprit:
-        _write_labels(ax, y, [(m.at, m.text) for m in marks if m.kind == "label"], frame)
+            heights, ink = [y - BAR / 2 - 0.09] * len(times), canvas.ink()
+            (legend[name],) = ax.plot(times, heights, ls="", color=ink, clip_on=False, **style)
+    for at, _, text in labels if y == 0 or track.row.is_culprit else ():
+        text = canvas.literal(text, LONGEST_LABEL)
+        ax.annotate(text, (at, y - BAR / 2), (2, 2), textcoords="offset points", size=7)
     return legend
 
 
-def _write_labels(ax: Axes, y: int, labels: list[tuple[float, str]], frame: Frame) -> None:
-    """From the latest back, as many as have room."""
-    room_to, characters = 1.0, canvas.characters_across(ax, 7)
-    for at, text in reversed(labels):
-        x = _share(ax, at, frame)
-        if text and x + (len(text[:30]) + 1) / characters <= room_to:
-            place, room_to = (at, y - BAR / 2), x
-            ax.annotate(canvas.literal(text, 30), place, (2, 2), textcoords="offset points", size=7)
+def _with_room(ax: Axes, labels: list[Mark], frame: Frame) -> list[Mark]:
+    """From the latest back, as many as can be written side by side."""
+    kept, room_to, characters = [], 1.0, canvas.characters_across(ax, 7, bold=True)
+    for label in reversed(labels):
+        x = _share(ax, label.at, frame)
+        if x + (len(label.text[:LONGEST_LABEL]) + 1) / characters <= room_to:
+            kept.append(label)
+            room_to = x
+    return kept
 
 
 def _write_caption(ax: Axes, y: int, track: Track, frame: Frame) -> None:
     """Inside the long wait if it has room, or else under the row."""
     if track.caption is None:
         return
-    unfinished = track.spans[track.spans["style"] != Style.FINISHED]
+    unfinished = track.spans[track.spans["style"] == track.spans["style"].max(initial=1)]
     extents = [*track.gaps[-1:], *unfinished[["blocked", "end"]].tolist()]
     extents = [(_share(ax, start, frame), _share(ax, end, frame)) for start, end in extents]
     left, right = max(extents, key=lambda extent: extent[1] - extent[0], default=(0.0, 0.0))

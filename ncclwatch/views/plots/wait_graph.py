@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
@@ -12,7 +13,7 @@ from ncclwatch.views.chain import Chain, Node
 from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WORKING
 from ncclwatch.views.plots import canvas
 
-INCHES_PER_LEVEL, NODES_ACROSS = 1.15, 4
+INCHES_PER_LEVEL, NODES_ACROSS, LINES_PER_LEVEL = 1.15, 4, 7
 Places = dict[int, tuple[float, float]]  # x from 0 to 1, and y in levels from the top
 # Where the boxes of a cycle stand, clockwise.
 RINGS = {
@@ -36,21 +37,21 @@ def wait_graph(cast: Cast, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, 1), ylim=(levels - 0.5, -0.5), xticks=[], yticks=[])
     ax.spines[:].set_visible(False)
     across = max(Counter(round(y) for _, y in places.values()).values())
-    width = int(0.8 * canvas.characters_across(ax, canvas.NORMAL, bold=True) / max(across, 2.5))
+    points = ax.get_window_extent().height / ax.figure.dpi * 72
+    size = min(max(points / levels / LINES_PER_LEVEL, 5), canvas.NORMAL)
+    width = int(0.8 * canvas.characters_across(ax, size, bold=True) / max(across, 2.5))
     boxes = {
-        index: _box(ax, chain.nodes[index], place, width, (index, index) in chain.edges)
+        index: _box(ax, chain.nodes[index], place, (width, size), (index, index) in chain.edges)
         for index, place in places.items()
     }
     for waiter, holder in chain.edges:
         if waiter != holder:
             _link(ax, boxes[waiter], boxes[holder], "-|>", _bend(chain, places, waiter, holder))
-    key = "an arrow points to the ranks that are waited for"
-    if not chain.edges:
-        key = "no rank is absent from a call that others wait in"
-        if cast.verdict.kind == "mismatch":
-            key = "a dashed line joins ranks whose calls do not fit each other"
-            for other in list(boxes.values())[1:]:
-                _link(ax, next(iter(boxes.values())), other, "-", 0.0)
+    for one, other in pairwise(chain.sides):
+        _link(ax, boxes[one], boxes[other], "-", 0.0)
+    keys = ["an arrow points to the ranks that are waited for"] * bool(chain.edges)
+    keys += ["a dashed line joins calls that do not fit"] * (len(chain.sides) > 1)
+    key = "; ".join(keys) or "the evidence shows no rank that these wait for"
     ax.set_xlabel(key, size=canvas.SMALL, color=FAINT)
     return ax
 
@@ -75,7 +76,7 @@ def _link(ax: Axes, one: Text, other: Text, style: str, bend: float) -> None:
         linestyle="--" if style == "-" else "-",
         connectionstyle=f"arc3,rad={bend}",
         mutation_scale=18,
-        color=INK,
+        color=canvas.ink(),
         linewidth=1.4,
         zorder=4,  # the boxes have their size only once they are drawn
     )
@@ -109,20 +110,23 @@ def _ring(chain: Chain) -> list[int]:
     return ring if len(ring) > 1 else []
 
 
-def _box(ax: Axes, node: Node, place: tuple[float, float], width: int, is_loop: bool) -> Text:
+def _box(
+    ax: Axes, node: Node, place: tuple[float, float], font: tuple[int, float], is_loop: bool
+) -> Text:
+    width, size = font
     lines = [
         *textwrap.wrap(("▶ " * node.row.is_culprit) + node.row.name, width),
         *textwrap.wrap(node.deed.what, width, max_lines=2, placeholder="…"),
-        *[node.deed.where] * bool(node.deed.frame),
+        *filter(None, node.deed.lines(width)[1:]),
         *["↻ and for each other"] * is_loop,
     ]
     color = CULPRIT if node.row.is_culprit else UNFINISHED if node.waits else WORKING
     return ax.text(
         *place,
-        "\n".join(canvas.literal(line, width + 4) for line in lines),
+        "\n".join(canvas.literal(line, max(width + 4, 32)) for line in lines),
         ha="center",
         va="center",
-        size=canvas.NORMAL,
+        size=size,
         color=INK if color == WORKING else "white",
         weight="bold" if node.row.is_culprit else "normal",
         bbox={"boxstyle": "round,pad=0.5", "facecolor": color, "edgecolor": "none"},

@@ -62,11 +62,13 @@ function drawTrack(track, number) {
     if (!style && end >= view.start) drawnTo = xOf(end);
     const id = { "data-span": `${number} ${index}` };
     if (xOf(blocked) - xOf(start) > 2 || blocked === end) bar(start, blocked, y, 6, { class: "flight", ...id });
-    if (end > blocked) bar(blocked, style && end >= track.alive[1] ? Infinity : end, y, BAR, { class: `style${style}`, ...id });
-    if (style) long.push([blocked, end]);
+    if (end > blocked) bar(blocked, style === 1 && end >= track.alive[1] ? Infinity : end, y, BAR, { class: `style${style}`, ...id });
+    if (style === 1 + track.isCulprit) long.push([blocked, end]);
   });
+  let labelledTo = -Infinity;
   for (const [at, kind, text] of track.marks) {
-    if (at < view.start || at > view.end) continue;
+    if (at < view.start || at > view.end || (kind === "label" && xOf(at) < labelledTo + 8)) continue;
+    if (kind === "label") labelledTo = xOf(at);
     add("text", { x: xOf(at), y: y - BAR / 2 - 2, class: "mark", "data-text": text }, MARKS[kind]);
   }
   drawCaption(track.caption, y, blame, long);
