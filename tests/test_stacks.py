@@ -105,24 +105,21 @@ def test_the_right_rank_and_the_users_own_line(stack, start, tmp_path):
     job, reader, log = start(command)
     until(lambda: ncclwatch.analyze().kind != "healthy", log.read_text)
     check(ncclwatch.analyze(), planted_in)
-    is_live = stack != "lightning-notebook"  # its cells' output comes at the end
-    fail_the_waiter(lambda: not is_live or "rank 1 is holding up 1 rank" in log.read_text())
+    fail_the_waiter(lambda: "rank 1 is holding up 1 rank" in log.read_text())
     if stack == "lightning":  # rank 0 is the launcher, so nobody ends rank 1
         psutil.Process(ncclwatch.load().ranks[1].pid).kill()
 
     until(lambda: all(rank.ending for rank in ncclwatch.load().ranks.values()), log.read_text)
     ended_at = time.monotonic()
     until(lambda: not sidecars_under(tmp_path))
-    print(f"{stack}: the sidecar left {time.monotonic() - ended_at:.1f} s after the ranks")
     patiently(lambda: job.poll() is not None and reader.poll() is not None, log)
     print(f"{stack}: the launcher left {time.monotonic() - ended_at:.1f} s after the ranks")
     assert job.returncode != 0
     check(ncclwatch.analyze(), planted_in)
-    assert "holding up 1 rank" in log.read_text()
     if command.startswith(RUN):
         assert log.read_text().rpartition("ncclwatch: ")[2].startswith("rank 1 held up 1 rank")
     runs = [ncclwatch.analyze(run).kind for run in sorted((tmp_path / "traces").iterdir())]
-    assert runs == ["healthy"] * (not is_live) + ["straggler"]
+    assert runs == ["healthy"] * (stack == "lightning-notebook") + ["straggler"]
 
 
 def test_each_attempt_of_an_elastic_job_is_a_run_with_its_own_verdict(start, tmp_path):

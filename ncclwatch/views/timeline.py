@@ -123,7 +123,9 @@ class Timeline:
             seconds = min(wait.seconds, (own["end"] - own["start"]).max(initial=0) or np.inf)
             lasting = f"waiting {duration(seconds)} in" if seconds >= 1 else "waiting in"
             deed = deed._replace(what=deed.what.replace("waiting in", lasting))
-        caption = deed if row.is_culprit or is_blocked else None
+        told = finding.call if (finding := cast.findings.get(number)) else None
+        has_moved_on = wait and isinstance(told, Call) and getattr(wait.call, "seq", 0) != told.seq
+        caption = deed if row.is_culprit or (is_blocked and not has_moved_on) else None
         born = spans["start"].min() if len(spans) else rank.started_at - zero
         has_failed = rank.ending and not rank.ending.clean
         alive = born, rank.ending.at - zero if rank.ending and has_failed else last_seen

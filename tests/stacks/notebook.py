@@ -11,9 +11,12 @@ cells = [
     "fit('ddp_notebook', hangs=False)",
     "fit('ddp_notebook')",
 ]
-notebook = new_notebook(cells=list(map(new_code_cell, cells)))
-try:
-    NotebookClient(notebook).execute()
-finally:
-    for cell in notebook.cells:
-        print(*(output.get("text", "") for output in cell.outputs))
+
+
+class Echoing(NotebookClient):
+    def output(self, outputs, message, *args):
+        print(message["content"].get("text", ""), end="", flush=True)
+        return super().output(outputs, message, *args)
+
+
+Echoing(new_notebook(cells=list(map(new_code_cell, cells)))).execute()

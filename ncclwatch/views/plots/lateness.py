@@ -46,7 +46,8 @@ def lateness(
         shown, row_means = sums[:, 0] / sums[:, 1], np.divide(*sums.sum(axis=2).T)
         # One long pause, such as the start of the job, must not wash out all the rest.
         usual = np.nan_to_num(np.nanquantile(shown, 0.9, axis=1))
-    top = max(usual.max(), LEAST_SCALE_SECONDS)
+    # In a job that was not slow, whoever is a little late is no suspect, and stays pale.
+    top = max(usual.max(), LEAST_SCALE_SECONDS) * (1 if cast.verdict.kind == "slow" else 3)
     unit, per_second = ("ms", 1000) if top < 2 else ("s", 1)
 
     ax = canvas.axes_for(ax, INCHES_PER_ROW * len(rows))

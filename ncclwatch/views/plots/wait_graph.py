@@ -2,7 +2,6 @@
 
 import textwrap
 from collections import Counter
-from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch
@@ -47,8 +46,8 @@ def wait_graph(cast: Cast, ax: Axes | None = None) -> Axes:
     for waiter, holder in chain.edges:
         if waiter != holder:
             _link(ax, boxes[waiter], boxes[holder], "-|>", _bend(chain, places, waiter, holder))
-    for one, other in pairwise(chain.sides):
-        _link(ax, boxes[one], boxes[other], "-", 0.0)
+    for place, other in enumerate(chain.sides[1:]):
+        _link(ax, boxes[chain.sides[0]], boxes[other], "-", -0.22 * bool(place))
     keys = ["an arrow points to the ranks that are waited for"] * bool(chain.edges)
     keys += ["a dashed line joins calls that do not fit"] * (len(chain.sides) > 1)
     key = "; ".join(keys) or "the evidence shows no rank that these wait for"
