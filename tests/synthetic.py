@@ -3,9 +3,10 @@
 import numpy as np
 
 from ncclwatch.diagnosis.engine import diagnose
+from ncclwatch.model.columns import RECORD, Columns
 from ncclwatch.model.frames import Frame
 from ncclwatch.model.groups import Group, Membership, Progress
-from ncclwatch.model.job import NS, RECORD, Job, Rank
+from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Awaited, Role, State
 from ncclwatch.model.process import Sample, ThreadSample
 
@@ -90,7 +91,7 @@ class Process:
         }
         fields = {
             **dict.fromkeys(("observed_at", "heartbeat_at", "device_read_at"), now),
-            "records": np.array(rows, RECORD),
+            "columns": Columns.of(np.array(rows, RECORD)),
             "memberships": memberships,
             "stacks": {number: stack for stack, number in self.stacks.items()},
             "splits": {number: splits for splits, number in self.splits.items()},

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ncclwatch.model.columns import Columns
 from ncclwatch.model.ops import State
 from ncclwatch.trace.header import HEADER_SIZE, SLOT_SIZE, Header, Pulse, seal
 from ncclwatch.trace.members import from_runs, to_runs
@@ -14,6 +15,11 @@ from ncclwatch.trace.notes import Note, NoteWriter, decode, read_notes
 from ncclwatch.trace.slots import ISSUE, SlotWriter, read_slots, without_unused_slots
 
 SLOTS = 8
+
+
+def read_records(ring):
+    fields, damaged = read_slots(ring)
+    return Columns.of(fields).table(), damaged
 
 
 def entry(index, must_stay=False):
@@ -44,7 +50,7 @@ def content(writer):
 
 @given(st.integers(0, 40))
 def test_a_ring_holds_its_latest_records_in_order(count):
-    records, damaged = read_slots(content(ring_of(map(entry, range(1, count + 1)))))
+    records, damaged = read_records(content(ring_of(map(entry, range(1, count + 1)))))
     assert records["index"].tolist() == list(range(1, count + 1))[-SLOTS:]
     assert records["numel_in"].tolist() == (7 * records["index"]).tolist()
     assert damaged == 0
@@ -52,12 +58,12 @@ def test_a_ring_holds_its_latest_records_in_order(count):
 
 def test_a_record_that_must_stay_is_stepped_over():
     writer = ring_of(entry(index, must_stay=index == 2) for index in range(1, 101))
-    assert read_slots(content(writer))[0]["index"].tolist() == [2, *range(94, 101)]
+    assert read_records(content(writer))[0]["index"].tolist() == [2, *range(94, 101)]
 
 
 def test_a_ring_full_of_such_records_still_takes_new_ones():
     writer = ring_of(entry(index, must_stay=True) for index in range(1, 101))
-    assert read_slots(content(writer))[0]["index"][-1] == 100
+    assert read_records(content(writer))[0]["index"][-1] == 100
 
 
 @pytest.mark.parametrize("written", range(SLOT_SIZE + 1))
@@ -65,7 +71,7 @@ def test_a_half_written_record_is_never_misread(written):
     writer = ring_of(map(entry, range(1, SLOTS + 1)))
     before = content(writer)
     writer.append(entry(SLOTS + 1))
-    records, damaged = read_slots(content(writer)[:written] + before[written:])
+    records, damaged = read_records(content(writer)[:written] + before[written:])
     assert len(records) + damaged == SLOTS
     assert records["numel_in"].tolist() == (7 * records["index"]).tolist()
     assert records["seq"].tolist() == records["index"].tolist()
@@ -74,9 +80,9 @@ def test_a_half_written_record_is_never_misread(written):
 @given(st.integers(0, SLOTS * SLOT_SIZE - 1), st.integers(1, 255))
 def test_a_changed_byte_costs_one_record_or_one_outcome(position, flip):
     ring = bytearray(content(ring_of(map(entry, range(1, SLOTS + 1)))))
-    intact = set(read_slots(bytes(ring))[0].tolist())
+    intact = set(read_records(bytes(ring))[0].tolist())
     ring[position] ^= flip
-    records, damaged = read_slots(bytes(ring))
+    records, damaged = read_records(bytes(ring))
     known = records[records["state"] != State.UNKNOWN]
     assert set(known.tolist()) < intact
     assert (len(known), len(records) + damaged) == (SLOTS - 1, SLOTS)
@@ -87,7 +93,7 @@ def test_a_late_outcome_cannot_land_on_the_next_owner_of_its_slot():
     writer = ring_of([first, *rest])
     first.state = State.FINISHED
     assert not writer.update(first)
-    assert set(read_slots(content(writer))[0]["state"]) == {State.PENDING}
+    assert set(read_records(content(writer))[0]["state"]) == {State.PENDING}
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.text(max_size=20)), max_size=200))

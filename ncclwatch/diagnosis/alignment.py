@@ -2,9 +2,9 @@
 
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
 from ncclwatch.diagnosis.standing import Lane, Standing
+from ncclwatch.model.columns import Columns
 from ncclwatch.model.lanes import LaneKey
 
-SIGNATURE = ["op", "peer", "numel_in", "dtype"]
 Parts = dict[Standing, Lane]
 
 
@@ -33,7 +33,7 @@ def _by_last_meeting(parts: Parts) -> dict[Lane, int] | None:
     """In a stalled job, the last finished call that needed everyone is the same call for all."""
     shifts = {}
     for standing, lane in parts.items():
-        records = standing.records[lane.rows]
+        records = standing.columns.at(lane.rows)
         meetings = records["seq"][standing.over[lane.rows] & NEEDS_EVERYONE[records["op"]]]
         if not len(meetings):
             return None
@@ -43,13 +43,17 @@ def _by_last_meeting(parts: Parts) -> dict[Lane, int] | None:
 
 def _by_open_calls(parts: Parts) -> dict[Lane, int]:
     """Members with an open call are level. The rest are behind, unless they may have passed it."""
-    awaited = [s.records[lane.open_rows[0]] for s, lane in parts.items() if len(lane.open_rows)]
-    passable = {call[SIGNATURE].item() for call in awaited if not NEEDS_EVERYONE[call["op"]]}
+    awaited = [s.columns.at(lane.open_rows[0]) for s, lane in parts.items() if len(lane.open_rows)]
+    passable = {_signature(call) for call in awaited if not NEEDS_EVERYONE[call["op"]]}
     shifts = {}
     for standing, lane in parts.items():
         if len(lane.open_rows):
             shifts[lane] = 1 - int(lane.open_seqs[0])
         else:
-            latest = standing.records[lane.rows[-1:]][SIGNATURE].tolist()
+            latest = [_signature(standing.columns.at(row)) for row in lane.rows[-1:]]
             shifts[lane] = int(not passable.isdisjoint(latest)) - lane.issued
     return shifts
+
+
+def _signature(call: Columns) -> tuple[int, ...]:
+    return tuple(int(call[name]) for name in ("op", "peer", "numel_in", "dtype"))

@@ -29,7 +29,7 @@ def describe_stacks(job: Job) -> Verdict | None:
         )
         for stack, at in sorted(alike.items(), key=lambda place: len(place[1]))
     ]
-    if moving and not any(len(rank.records) for rank in job.ranks.values()):
+    if moving and not any(len(rank.columns) for rank in job.ranks.values()):
         summary = f"no hang in the stacks of {counted(len(job.ranks), 'rank')}"
         moves = Finding("note", sentence(f"{ranks_named(moving)} moved between samples"), moving)
         return Verdict("healthy", [], "low", summary, [moves, *evidence])

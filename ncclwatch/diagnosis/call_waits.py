@@ -34,7 +34,7 @@ def call_waits(positions: Positions) -> Iterator[Wait]:
 
 def _first_confirmed(standing: Standing, lane: Lane) -> int | None:
     """Which of the lane's open calls is the first that was seen to be unfinished."""
-    records = standing.records[lane.open_rows]
+    records = standing.columns.at(lane.open_rows)
     blocked = (records["blocked_ns"] > 0) & (records["blocked_ns"] <= standing.at_ns)
     # A call that ended after this moment was unfinished at it, unless only a later wait told us.
     pending = (records["state"] != State.UNKNOWN) & (records["blocked_ns"] <= standing.at_ns)
@@ -66,13 +66,13 @@ def _numbered_wait(
     me, row = standing.rank.rank, int(lane.open_rows[place])
     if meeting.holders == {me} or (not meeting.holders and me in meeting.busy):
         return None  # it is only queued behind this rank's own earlier work
-    left_open = not lane.on_host and standing.records["awaited"][row] == Awaited.NOT_YET
+    left_open = not lane.on_host and standing.columns["awaited"][row] == Awaited.NOT_YET
     if left_open and not key.is_collective:
         return None  # a transfer that is merely posted
     wait = _wait(standing, key, row, confirmed is not None)
     wait.seq, wait.holders, wait.unseen = seq, meeting.holders or meeting.busy, meeting.unseen
     if meeting.holders:
-        record = standing.records[row]
+        record = standing.columns.at(row)
         # Later work has finished, and nothing says that the rank has come to need this call.
         left_open |= (
             record["awaited"] == Awaited.LATER
@@ -86,7 +86,7 @@ def _numbered_wait(
         wait.soft = confirmed is None
     if not lane.on_host:
         # Only a call that its rank awaited at once is sure to keep that rank's later ones back.
-        wait.certain = standing.records["awaited"][row] == Awaited.AT_ONCE
+        wait.certain = standing.columns["awaited"][row] == Awaited.AT_ONCE
     return wait
 
 
@@ -111,7 +111,7 @@ def _host_transfer_waits(
         if not standing.is_blocked_in(row):
             continue
         wait = _wait(standing, key, row, confirmed=True)
-        wait.since = max(wait.since, standing.time_of(standing.records["blocked_ns"][row]))
+        wait.since = max(wait.since, standing.time_of(standing.columns["blocked_ns"][row]))
         wait.seq = int(lane.open_seqs[place])
         for peer in peers:
             other = positions.standings.get(peer)
@@ -129,9 +129,9 @@ def _host_transfer_waits(
 def _is_posted(peer: Standing, key: LaneKey, waiter: Standing, row: int) -> bool:
     sending = key.source == waiter.rank.rank
     keys = [key, key._replace(source=NO_PEER)] if sending else [key._replace(source=peer.rank.rank)]
-    tag = waiter.records["tag"][row]
+    tag = waiter.columns["tag"][row]
     lanes = (peer.lanes[candidate] for candidate in keys if candidate in peer.lanes)
-    return any(tag in peer.records["tag"][lane.open_rows] for lane in lanes)
+    return any(tag in peer.columns["tag"][lane.open_rows] for lane in lanes)
 
 
 def _peer_is_done(positions: Positions, key: LaneKey, wait: Wait) -> bool:
@@ -147,7 +147,7 @@ def _wait(standing: Standing, key: LaneKey, row: int, confirmed: bool) -> Wait:
 
 def _last_advance_ns(standing: Standing, key: LaneKey, row: int, confirmed: bool) -> int:
     """A call that is left open while its rank gets on with later ones is not a stall."""
-    record, later = standing.records[row], standing.records[row:]
+    record, later = standing.columns.at(row), standing.columns.at(slice(row, None))
     if not confirmed and not standing.lanes[key].on_host:
         return int(later["issued_ns"].max(where=standing.issued[row:], initial=0))
     done = standing.over[row:] & (later["state"] == State.FINISHED)
@@ -155,4 +155,4 @@ def _last_advance_ns(standing: Standing, key: LaneKey, row: int, confirmed: bool
     listener = not key.is_collective and standing.thread_of(row) != MAIN_THREAD
     if not listener:
         done &= later["thread"] == record["thread"]
-    return int(later["finished_ns"].max(where=done, initial=record["issued_ns"]))
+    return int(later["finished_ns"].max(where=done, initial=int(record["issued_ns"])))

@@ -7,8 +7,10 @@ from statistics import median
 import numpy as np
 
 from ncclwatch.model.calls import DESTROY, INIT
+from ncclwatch.model.columns import Columns
 from ncclwatch.model.groups import Progress
 from ncclwatch.model.job import NS, Job, Rank
+from ncclwatch.model.lanes import Rows
 from ncclwatch.model.ops import OPS, State
 
 NEEDS_EVERYONE = np.array([op.needs_everyone for op in OPS])
@@ -67,12 +69,15 @@ def _joined(
 
 def _shared_ends(rank: Rank) -> Events:
     """Things that end at nearly the same moment on every rank that takes part."""
-    records = rank.records
-    together = records[(records["state"] == State.FINISHED) & NEEDS_EVERYONE[records["op"]]]
-    for group_id, membership in rank.memberships.items():
-        if membership.exact_collectives:
-            for record in together[together["group"] == group_id][-EVENTS_PER_GROUP:]:
-                yield (membership.group, int(record["seq"])), record["finished_ns"] / NS
+    columns = rank.columns
+    for group_id, rows in columns.shared(_meetings).items():
+        membership = rank.memberships.get(group_id)
+        if membership and membership.exact_collectives:
+            last = columns.at(rows[columns["state"][rows] == State.FINISHED][-EVENTS_PER_GROUP:])
+            for seq, ended_ns in zip(
+                last["seq"].tolist(), last["finished_ns"].tolist(), strict=True
+            ):
+                yield (membership.group, seq), ended_ns / NS
     # Gloo connects a group's members as it is made; NCCL leaves that for the first call.
     connects = all(m.progress is Progress.HOST for m in rank.memberships.values())
     for setup in rank.setup_calls[:1]:
@@ -82,15 +87,30 @@ def _shared_ends(rank: Rank) -> Events:
 
 def _shared_starts(rank: Rank) -> Events:
     """Where nothing tells when work ends, the hosts still issue it at about the same time."""
-    records = rank.records[NEEDS_EVERYONE[rank.records["op"]]]
-    for group_id, membership in rank.memberships.items():
-        own = records[records["group"] == group_id]
-        if membership.exact_collectives and len(own):
-            # Ranks stop at different calls, so go back in ever longer, round steps.
-            wanted = own["seq"][-1] >> np.arange(24) << np.arange(24)
-            near = wanted[:, None] - (np.arange(3) << np.arange(24)[:, None])
-            for record in own[np.isin(own["seq"], near)]:
-                yield (membership.group, int(record["seq"])), record["issued_ns"] / NS
+    for group_id, rows in rank.columns.shared(_landmarks).items():
+        membership, calls = rank.memberships.get(group_id), rank.columns.at(rows)
+        if membership and membership.exact_collectives:
+            for seq, at_ns in zip(calls["seq"].tolist(), calls["issued_ns"].tolist(), strict=True):
+                yield (membership.group, seq), at_ns / NS
     for setup in rank.setup_calls[:1]:
         if setup.function == INIT and setup.finished_at and not setup.error:
             yield INIT, setup.finished_at
+
+
+def _meetings(columns: Columns) -> dict[int, Rows]:
+    """By group, the calls that need every member."""
+    rows = np.flatnonzero(NEEDS_EVERYONE[columns["op"]])
+    groups = columns["group"][rows]
+    return {group_id: rows[groups == group_id] for group_id in np.unique(groups).tolist()}
+
+
+def _landmarks(columns: Columns) -> dict[int, Rows]:
+    """Ranks stop at different calls, so go back in ever longer, round steps."""
+    found = {}
+    for group_id, rows in columns.shared(_meetings).items():
+        seqs = columns["seq"][rows]
+        wanted = seqs[-1] >> np.arange(24) << np.arange(24)
+        found[group_id] = rows[
+            np.isin(seqs, wanted[:, None] - (np.arange(3) << np.arange(24)[:, None]))
+        ]
+    return found

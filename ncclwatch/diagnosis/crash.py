@@ -31,7 +31,7 @@ SIGNAL_ADVICE: dict[int | None, str] = {
 
 def unwinding_into(standing: Standing, row: int) -> Failure | None:
     """The exception whose `except` or `finally` block made this call."""
-    index = standing.records["index"][row]
+    index = standing.columns["index"][row]
     for raised in standing.rank.raised:
         if raised.origin is Origin.HANDLED and raised.call_index == index:
             failure = as_failure(standing.rank, raised, standing.offset)

@@ -11,7 +11,7 @@ from ncclwatch.diagnosis.alignment import Parts, counts_alike
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.uneven_calls import UnevenCall, transfer_conflict, uneven_conflicts
-from ncclwatch.model.job import Records
+from ncclwatch.model.columns import Columns
 from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.ops import OPS, SHARED_SIZE, State
 
@@ -39,18 +39,18 @@ class Disagreement:
     @property
     def at(self) -> float:
         """When two sides had made their calls."""
-        times = {s.rank.rank: s.time_of(s.records["issued_ns"][r]) for s, r in self.rows.items()}
+        times = {s.rank.rank: s.time_of(s.columns["issued_ns"][r]) for s, r in self.rows.items()}
         return sorted(min(times[rank] for rank in side) for side in self.sides)[:2][-1]
 
 
-def terms(records: Records) -> list[Codes]:
+def terms(records: Columns) -> list[Codes]:
     """What the members must agree on, in the order of `FIELDS`."""
     ops = records["op"]
     size = np.select([counts[ops] for counts in SIZE_IS.values()], [records[n] for n in SIZE_IS])
     return [NAME_CODES[ops], records["peer"], records["dtype"], size, records["reduce_op"]]
 
 
-def signatures(records: Records) -> Codes:
+def signatures(records: Columns) -> Codes:
     weighted = zip(terms(records), MIXER, strict=True)
     return np.asarray(sum(term.astype(np.int64) * weight for term, weight in weighted))
 
@@ -77,7 +77,7 @@ def _in_lane(key: LaneKey, parts: Parts) -> Iterator[Disagreement]:
     rows = _single_calls(parts)
     if any(lane.membership.has_graphs for lane in parts.values()):
         # Their numbers may have drifted apart, so only calls that hang side by side are compared.
-        rows = {s: own[s.records["state"][own] == State.PENDING] for s, own in rows.items()}
+        rows = {s: own[s.columns["state"][own] == State.PENDING] for s, own in rows.items()}
         rows = {standing: own[:1] for standing, own in rows.items()}
     if (seq := _first_unequal(rows)) is not None:
         yield _by_vote(key, seq, rows, parts)
@@ -88,21 +88,27 @@ def _in_lane(key: LaneKey, parts: Parts) -> Iterator[Disagreement]:
 
 def _single_calls(parts: Parts) -> dict[Standing, Rows]:
     """Calls that were coalesced share a number, and a ring may hold only some of them."""
-    seqs = {standing: standing.records["seq"][lane.rows] for standing, lane in parts.items()}
+    whole = {standing: lane.rows for standing, lane in parts.items()}
+    seqs = {standing: standing.columns["seq"][rows] for standing, rows in _distinct(whole).items()}
     shared = np.unique(np.concatenate([s[1:][s[1:] == s[:-1]] for s in seqs.values()]))
     # Nothing is known of an operator that is not in the table.
-    unknown = [own[s.records["op"][parts[s].rows] == 0] for s, own in seqs.items()]
+    unknown = [own[s.columns["op"][parts[s].rows] == 0] for s, own in seqs.items()]
     if not len(shared) and not any(map(len, unknown)):
-        return {standing: lane.rows for standing, lane in parts.items()}
-    rows = {s: lane.rows[~np.isin(seqs[s], shared)] for s, lane in parts.items()}
-    return {standing: own[standing.records["op"][own] != 0] for standing, own in rows.items()}
+        return whole
+    rows = {s: own[~np.isin(s.columns["seq"][own], shared)] for s, own in whole.items()}
+    return {standing: own[standing.columns["op"][own] != 0] for standing, own in rows.items()}
+
+
+def _distinct(rows: dict[Standing, Rows]) -> dict[Standing, Rows]:
+    """Members that made the same calls share one array of rows, and one stands for them all."""
+    return dict({(id(s.columns.memo), id(own)): (s, own) for s, own in rows.items()}.values())
 
 
 def _first_unequal(rows: dict[Standing, Rows]) -> int | None:
     known_seqs = known = np.zeros(0, np.int64)
     unequal = []
-    for standing, own_rows in rows.items():
-        seqs, own = standing.records["seq"][own_rows], signatures(standing.records)[own_rows]
+    for standing, own_rows in _distinct(rows).items():
+        seqs, own = standing.columns["seq"][own_rows], standing.columns.shared(signatures)[own_rows]
         if np.array_equal(seqs, known_seqs) and np.array_equal(own, known):
             continue
         common, here, there = np.intersect1d(seqs, known_seqs, return_indices=True)
@@ -116,9 +122,9 @@ def _by_vote(key: LaneKey, seq: int, rows: dict[Standing, Rows], parts: Parts) -
     calls: dict[Standing, int] = {}
     sides: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for standing, own_rows in rows.items():
-        for row in own_rows[standing.records["seq"][own_rows] == seq].tolist():
+        for row in own_rows[standing.columns["seq"][own_rows] == seq].tolist():
             calls[standing] = row
-            own_terms = terms(standing.records[row : row + 1])
+            own_terms = terms(standing.columns.at([row]))
             sides[tuple(int(term[0]) for term in own_terms)].append(standing.rank.rank)
     values = zip(FIELDS, zip(*sides, strict=True), strict=True)
     differing = [name for name, told in values if len(set(told)) > 1]

@@ -45,7 +45,7 @@ def find_divergence(key: LaneKey, parts: Parts, last_seq: int) -> Divergence | N
     first_seq = max(_unbroken_from(standing, lane.rows) for standing, lane in parts.items())
     rows: dict[Standing, Rows] = {}
     for standing, lane in parts.items():
-        seqs = standing.records["seq"][lane.rows]
+        seqs = standing.columns["seq"][lane.rows]
         rows[standing] = lane.rows[(seqs >= first_seq) & (seqs <= last_seq + LARGEST_SHIFT)]
     histories = _histories(rows)
     if not 1 < len(histories) <= MOST_HISTORIES:
@@ -107,7 +107,7 @@ def _merit(slips: dict[int, Slip]) -> tuple[int, int]:
 
 def _unbroken_from(standing: Standing, rows: Rows) -> int:
     """The number from which the ring holds each of the lane's calls once."""
-    seqs = standing.records["seq"][rows]
+    seqs = standing.columns["seq"][rows]
     breaks = np.flatnonzero(np.diff(seqs) != 1)
     return int(seqs[breaks[-1] + 1 if len(breaks) else 0]) if len(seqs) else 0
 
@@ -117,7 +117,7 @@ def _histories(rows: dict[Standing, Rows]) -> list[list[Standing]]:
     alike: dict[bytes, list[Standing]] = defaultdict(list)
     by_length = sorted((s for s in rows if len(rows[s])), key=lambda s: -len(rows[s]))
     for standing in by_length:
-        sites = standing.records["stack"][rows[standing]].tobytes()
+        sites = standing.columns["stack"][rows[standing]].tobytes()
         known = (longer for longer in alike if longer.startswith(sites))
         alike[next(known, sites) if len(alike) <= MOST_HISTORIES else b""].append(standing)
     return sorted(alike.values(), key=len, reverse=True)
@@ -125,7 +125,7 @@ def _histories(rows: dict[Standing, Rows]) -> list[list[Standing]]:
 
 def _tokens(standing: Standing, rows: Rows, codes: dict[object, int]) -> Codes:
     """One number for each call site and signature, whatever the paths on the rank's host."""
-    records, sites = standing.records[rows], {}
+    records, sites = standing.columns.at(rows), {}
     for stack_id in np.unique(records["stack"]).tolist():
         stack = standing.rank.stacks.get(stack_id, ())
         frames = (*own_frames(stack), framework_frame(stack))

@@ -99,7 +99,7 @@ def _tore_down_after(rank: Rank, raised: Raised) -> bool:
 
 
 def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
-    ending, records = rank.ending, rank.records
+    ending, records = rank.ending, rank.columns
     fatal_error = (ending.exception or "") if ending and not ending.clean else ""
     # The rank's other threads carry on, but the one that it ended has not got over it.
     fatal_error += "".join(r.exception for r in rank.raised if r.origin is Origin.THREAD)

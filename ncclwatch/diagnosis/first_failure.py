@@ -60,7 +60,7 @@ def _first_to_die(job: Job, alike: list[Failure]) -> list[Failure]:
 
 
 def _died_waiting(rank: Rank) -> bool:
-    return bool((rank.records["state"] == State.PENDING).any())
+    return bool((rank.columns["state"] == State.PENDING).any())
 
 
 def _was_singled_out(job: Job, killed: list[Failure], failures: list[Failure]) -> bool:

@@ -25,7 +25,7 @@ def find_device(graph: WaitGraph) -> Verdict | None:
     found: list[tuple[list[Wait], list[int]]] = []
     for (key, seq), waits in _calls_that_all_entered(graph).items():
         first, parts = waits[0], graph.scene.positions.parts[key]
-        needs_everyone = NEEDS_EVERYONE[first.waiter.records["op"][parts[first.waiter].open_rows]]
+        needs_everyone = NEEDS_EVERYONE[first.waiter.columns["op"][parts[first.waiter].open_rows]]
         if first.on_host or not needs_everyone[parts[first.waiter].open_seqs == seq].all():
             continue
         done = [s.rank.rank for s, lane in parts.items() if _is_seen_past(s, lane, seq)]
@@ -104,7 +104,7 @@ def _calls_that_all_entered(graph: WaitGraph) -> dict[tuple[LaneKey, int], list[
 
 def _is_seen_past(standing: Standing, lane: Lane, seq: int) -> bool:
     """A call that the ring has lost may be unfinished, unless a later one is over."""
-    finished = standing.records["seq"][lane.rows[standing.over[lane.rows]]]
+    finished = standing.columns["seq"][lane.rows[standing.over[lane.rows]]]
     return int(finished.max(initial=lane.membership.finished_seq)) >= seq
 
 

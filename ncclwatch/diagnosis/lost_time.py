@@ -21,8 +21,7 @@ def costliest_stretch(slow: Span, typical: Span) -> Stretch:
 
 def _work_by_stretch(standing: Standing, rows: Rows) -> dict[Stretch, int]:
     """Nanoseconds from the end of one call, in any group, to the start of the next."""
-    records = standing.records[rows[0] : rows[-1] + 1]
-    before, after = records[:-1], records[1:]
+    before, after = (standing.columns.at(slice(rows[0] + n, rows[-1] + n)) for n in (0, 1))
     over = before["finished_ns"] <= after["issued_ns"]
     free_from = np.maximum(before["issued_ns"], np.where(over, before["finished_ns"], 0))
     sites = np.column_stack([before["stack"], after["stack"]])

@@ -46,7 +46,7 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
                 else f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
             )
 
-    states = [standing.records["state"][row] for standing, row in found.rows.items()]
+    states = [standing.columns["state"][row] for standing, row in found.rows.items()]
     if all(state == State.FINISHED for state in states):
         evidence.append(Finding("note", "The call finished, so its result cannot be trusted"))
     if aborted := [failure.rank for failure in failures if was_aborted_by_backend(failure)]:

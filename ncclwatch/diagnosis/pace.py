@@ -51,12 +51,12 @@ def common_rows(parts: Parts) -> Rows:
     kept, seqs = [], []
     for standing, lane in parts.items():
         # Before a gap in the ring, the rank's waits in other groups are forgotten.
-        gaps = np.flatnonzero(np.diff(standing.records["index"]) != 1)
+        gaps = np.flatnonzero(np.diff(standing.columns["index"]) != 1)
         rows = lane.rows[lane.rows > (gaps[-1] if len(gaps) else -1)]
         if lane.on_host:
-            rows = rows[standing.records["state"][rows] == State.FINISHED]
+            rows = rows[standing.columns["state"][rows] == State.FINISHED]
         kept.append(rows)
-        seqs.append(standing.records["seq"][rows])
+        seqs.append(standing.columns["seq"][rows])
     common = reduce(_intersection, seqs) if seqs else np.zeros(0, int)
     chosen = [rows[np.searchsorted(own, common)] for rows, own in zip(kept, seqs, strict=True)]
     return np.array(chosen, np.intp).reshape(len(parts), len(common))
@@ -68,7 +68,7 @@ def _intersection(one: Rows, other: Rows) -> Rows:
 
 def _clocks(standing: Standing, rows: Rows) -> tuple[Seconds, Seconds]:
     """At each of the calls: the time, and how much of it the calling thread has spent waiting."""
-    records = standing.records
+    records = standing.columns
     zero = records["issued_ns"][rows[0]]
     # torch's C++ waits out of our sight, and is taken to do so as soon as it has issued the call.
     unseen = (records["blocked_ns"] == 0) & (records["awaited"] == Awaited.LATER)

@@ -100,7 +100,7 @@ class Positions:
         busy, entered_at = set(), 0.0
         for standing, lane in self.parts[key].items():
             for row in lane.open_rows[lane.open_seqs == seq][:1].tolist():
-                entered_at = max(entered_at, standing.time_of(standing.records["issued_ns"][row]))
+                entered_at = max(entered_at, standing.time_of(standing.columns["issued_ns"][row]))
                 if (
                     not lane.on_host
                     and standing.oldest_queued is not None
@@ -114,7 +114,7 @@ class Positions:
 def _awaited_at(standing: Standing, lane: Lane, row: int) -> int:
     """The row after which the rank's other lanes depend on this call, or on one behind it."""
     rows = lane.open_rows[lane.open_rows >= row]
-    return int((rows + standing.records["overlap"][rows]).min())
+    return int((rows + standing.columns["overlap"][rows]).min())
 
 
 def _seen_heads(standings: Iterable[Standing]) -> dict[Standing, int]:

@@ -24,7 +24,7 @@ def with_quotes(verdict: Verdict, job: Job) -> Verdict:
         distinct.setdefault(gist, Finding("quote", f"{quote}: {quote.text}", ranks))
     notes = []
     blamed = job.launcher_blames
-    waited = blamed in job.ranks and blamed is not None and len(job.ranks[blamed].records) > 0
+    waited = blamed in job.ranks and blamed is not None and len(job.ranks[blamed].columns) > 0
     if blamed is not None and blamed not in verdict.culprits and (verdict.culprits or waited):
         role = "a victim" if verdict.culprits else "the first waiter to give up"
         text = f"The launcher's root cause, rank {blamed}, is only {role}"

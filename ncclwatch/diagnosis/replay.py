@@ -60,14 +60,14 @@ def _steps(standing: Standing, key: LaneKey) -> Iterator[Step]:
         return
     recent = _is_within_reach(standing, lane.open_rows, 2)
     rows, seqs = lane.open_rows[recent], lane.open_seqs[recent]
-    records = standing.records[["index", "awaited", "overlap"]][rows].tolist()
-    for row, seq, (index, awaited, overlap) in zip(rows, seqs.tolist(), records, strict=True):
+    fields = (standing.columns[name][rows].tolist() for name in ("index", "awaited", "overlap"))
+    for row, seq, index, awaited, overlap in zip(rows, seqs.tolist(), *fields, strict=True):
         yield Step(index, False, int(row), (key, seq))
         if overlap or awaited == Awaited.AT_ONCE:
             yield Step(index + overlap, True, int(row), (key, seq))
 
 
 def _is_within_reach(standing: Standing, rows: Rows, times: int) -> NDArray[np.bool_]:
-    ahead = standing.issued_at + standing.offset - standing.records["issued_ns"][rows] / NS
-    few = len(standing.records) - rows <= times * RUN_AHEAD_CALLS
+    ahead = standing.issued_at + standing.offset - standing.columns["issued_ns"][rows] / NS
+    few = len(standing.columns) - rows <= times * RUN_AHEAD_CALLS
     return np.asarray(few & (ahead <= times * RUN_AHEAD_SECONDS) & (rows > standing.last_finished))

@@ -56,7 +56,7 @@ def sight(standing: Standing, wait: Wait) -> Sighting:
 def samples_during(standing: Standing, wait: Wait) -> list[Sample]:
     """Failing those, the first one afterwards, if the rank had still made no call by then."""
     began, ended = (t + standing.offset for t in (wait.since, standing.at))
-    issued_ns = standing.records["issued_ns"]
+    issued_ns = standing.columns["issued_ns"]
     next_call_at = min(issued_ns[issued_ns > standing.at_ns][:1] / NS, default=math.inf)
     samples = [s for s in standing.rank.samples if began - SLACK_SECONDS <= s.at < next_call_at]
     return [sample for sample in samples if sample.at <= ended] or samples[:1]

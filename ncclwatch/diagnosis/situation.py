@@ -37,7 +37,7 @@ def _blocked(graph: WaitGraph) -> Iterator[Waiting]:
 
 def _what(wait: Wait) -> object:
     if isinstance(wait.source, int):
-        return wait.waiter.records["op"][wait.source], wait.waiter.records["stack"][wait.source]
+        return wait.waiter.columns["op"][wait.source], wait.waiter.columns["stack"][wait.source]
     return wait.source.function, wait.source.members
 
 

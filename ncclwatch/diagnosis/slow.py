@@ -130,7 +130,7 @@ def _late_hosts(parts: Parts) -> Iterator[Finding]:
     if rows.shape[1] < FEWEST_CALLS:
         return
     members = zip(parts, rows, strict=True)
-    issued = np.array([s.records["issued_ns"][own] / NS - s.offset for s, own in members])
+    issued = np.array([s.columns["issued_ns"][own] / NS - s.offset for s, own in members])
     lags = np.median(issued - np.quantile(issued, 0.5, axis=0, method="lower"), axis=1)
     if late := [s.rank.rank for s, lag in zip(parts, lags, strict=True) if lag >= LEAST_LATENESS]:
         text = f"{ranks_named(late)} {agree(late, 'issues', 'issue')} calls"

@@ -11,7 +11,7 @@ from ncclwatch.model.calls import DESTROY, SetupCall
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Membership, Progress
 from ncclwatch.model.job import NS, Labels, Rank
-from ncclwatch.model.lanes import LaneKey, Rows, split_by_lane
+from ncclwatch.model.lanes import NO_ROWS, LaneKey, Rows, split_by_lane
 from ncclwatch.model.ops import State
 from ncclwatch.model.process import MAIN_THREAD, STOPPED_STATES
 
@@ -45,15 +45,15 @@ class Standing:
     """Times are on the job's timeline, unless their name ends in `_ns`."""
 
     def __init__(self, rank: Rank, offset: float, moment: float | None) -> None:
-        self.rank, self.offset, self.records = rank, offset, rank.records
+        self.rank, self.offset, self.columns = rank, offset, rank.columns
         died_at = rank.ending.died_at if rank.ending else None
         last_known = (died_at or rank.observed_at) - offset
         self.at = last_known if moment is None else min(last_known, moment)
         self.dead = died_at is not None and self.at == last_known
         self.at_ns = int((self.at + offset) * NS)
-        self.issued = self.records["issued_ns"] <= self.at_ns
-        self.issued &= self.records["state"] != State.REJECTED
-        finished_ns = self.records["finished_ns"]
+        self.issued = self.columns["issued_ns"] <= self.at_ns
+        self.issued &= self.columns["state"] != State.REJECTED
+        finished_ns = self.columns["finished_ns"]
         self.over = self.issued & (finished_ns > 0) & (finished_ns <= self.at_ns)
         self.setup_calls = [s for s in rank.setup_calls if s.issued_at - offset <= self.at]
         self.lanes = self._lanes()
@@ -65,13 +65,13 @@ class Standing:
         return local_time is not None and local_time - self.offset <= self.at
 
     def is_blocked_in(self, row: int) -> bool:
-        return bool(0 < self.records["blocked_ns"][row] <= self.at_ns)
+        return bool(0 < self.columns["blocked_ns"][row] <= self.at_ns)
 
     def is_stale(self, local_time: float) -> bool:
         return self.at - (local_time - self.offset) > STALE_AFTER_SECONDS
 
     def thread_of(self, row: int) -> str:
-        return self.rank.threads.get(int(self.records["thread"][row]), MAIN_THREAD)
+        return self.rank.threads.get(int(self.columns["thread"][row]), MAIN_THREAD)
 
     def thread_for(self, key: LaneKey | None, like: str, running: Collection[str]) -> str:
         """The thread that makes the lane's calls: the last that did, or its peers' namesake."""
@@ -85,7 +85,7 @@ class Standing:
 
     @cached_property
     def thread_names(self) -> set[str]:
-        return set(map(self.thread_of, np.unique(self.records["thread"], return_index=True)[1]))
+        return set(map(self.thread_of, np.unique(self.columns["thread"], return_index=True)[1]))
 
     @property
     def labels(self) -> Labels:
@@ -102,7 +102,7 @@ class Standing:
     def oldest_queued(self) -> int | None:
         """The row of the oldest work on the device that a fresh reading shows unfinished."""
         rows = self._open_on_device
-        rows = rows[self.records["state"][rows] != State.UNKNOWN]
+        rows = rows[self.columns["state"][rows] != State.UNKNOWN]
         return (
             int(rows.min()) if len(rows) and not self.is_stale(self.rank.device_read_at) else None
         )
@@ -111,7 +111,7 @@ class Standing:
         """Whether all earlier work on the device is over, or at least work issued after it is."""
         finished = np.flatnonzero(self.over[:row])
         since = int(finished[-1]) if len(finished) else -1
-        rows, indexes = self._open_on_device, self.records["index"]
+        rows, indexes = self._open_on_device, self.columns["index"]
         forgotten = int(indexes[row]) - (int(indexes[since]) if since >= 0 else 0) > row - since
         return not forgotten and not ((rows < row) & (rows > since)).any()
 
@@ -135,7 +135,7 @@ class Standing:
     @cached_property
     def issued_at(self) -> float:
         """When it made its latest call."""
-        return self.time_of(self.records["issued_ns"].max(where=self.issued, initial=0))
+        return self.time_of(self.columns["issued_ns"].max(where=self.issued, initial=0))
 
     @cached_property
     def open_setup(self) -> SetupCall | None:
@@ -144,7 +144,7 @@ class Standing:
     @cached_property
     def active_at(self) -> float:
         """When a call last began or ended."""
-        latest_ns = self.records["finished_ns"].max(where=self.over, initial=0)
+        latest_ns = self.columns["finished_ns"].max(where=self.over, initial=0)
         setup_times = (t for s in self.setup_calls for t in (s.issued_at, s.finished_at))
         times = [latest_ns / NS, *(t for t in setup_times if t and self.is_past(t))]
         return max(float(max(self.rank.started_at, *times) - self.offset), self.issued_at)
@@ -171,9 +171,9 @@ class Standing:
 
     def released_at(self, long: float) -> float:
         """When it last came out of a wait of its own that took at least `long` seconds."""
-        began_ns = np.maximum(self.records["issued_ns"], self.records["blocked_ns"])
-        was_long = self.over & (self.records["finished_ns"] - began_ns >= long * NS)
-        times = [self.records["finished_ns"].max(where=was_long, initial=0) / NS]
+        began_ns = np.maximum(self.columns["issued_ns"], self.columns["blocked_ns"])
+        was_long = self.over & (self.columns["finished_ns"] - began_ns >= long * NS)
+        times = [self.columns["finished_ns"].max(where=was_long, initial=0) / NS]
         for setup in self.setup_calls:
             end = setup.finished_at
             if end and self.is_past(end) and end - setup.issued_at >= long:
@@ -181,11 +181,14 @@ class Standing:
         return float(max(times) - self.offset)
 
     def _lanes(self) -> dict[LaneKey, Lane]:
-        seqs, lanes = self.records["seq"], {}
-        for key, membership, rows in split_by_lane(self.rank, np.flatnonzero(self.issued)):
-            open_rows = (
-                rows[:0] if self.is_past(membership.destroyed_at) else rows[~self.over[rows]]
-            )
-            issued = seqs[rows].max(initial=membership.first_seq if key.is_collective else 0)
-            lanes[key] = Lane(membership, rows, open_rows, seqs[open_rows], int(issued))
+        seqs, lanes, has_issued_all = self.columns["seq"], {}, self.issued.all()
+        is_open = ~self.over
+        for key, membership, rows in split_by_lane(self.rank):
+            rows = rows if has_issued_all else rows[self.issued[rows]]
+            is_gone = not len(rows) or self.is_past(membership.destroyed_at)
+            open_rows = NO_ROWS if is_gone else rows[is_open[rows]]
+            first = membership.first_seq if key.is_collective else 0
+            issued = max(int(seqs[rows].max()), first) if len(rows) else first
+            if len(rows) or key.is_collective:
+                lanes[key] = Lane(membership, rows, open_rows, seqs[open_rows], issued)
         return lanes

@@ -79,8 +79,8 @@ def find_straggler_of_killed_job(graph: WaitGraph, failures: list[Failure]) -> V
         return None
     longest_ns = 0
     for rank in job.ranks.values():
-        finished = rank.records["state"] == State.FINISHED
-        took_ns = rank.records["finished_ns"] - rank.records["issued_ns"]
+        finished = rank.columns["state"] == State.FINISHED
+        took_ns = rank.columns["finished_ns"] - rank.columns["issued_ns"]
         longest_ns = max(longest_ns, int(took_ns.max(where=finished, initial=0)))
     patience = max(SHORTEST_HANG_SECONDS, UNUSUAL_WAIT_FACTOR * longest_ns / NS)
     verdict = find_straggler(WaitGraph(graph.scene, patience))
@@ -153,7 +153,7 @@ def _culprit_findings(graph: WaitGraph, sightings: dict[int, Sighting]) -> Itera
 
 
 def _swallowed_error(standing: Standing) -> Iterator[Finding]:
-    issued_ns = standing.records["issued_ns"][standing.issued]
+    issued_ns = standing.columns["issued_ns"][standing.issued]
     recent = issued_ns[-RECENT_CALLS] / NS if len(issued_ns) >= RECENT_CALLS else 0.0
     suspects = [
         raised

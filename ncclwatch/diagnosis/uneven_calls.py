@@ -8,7 +8,7 @@ import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
 from ncclwatch.diagnosis.standing import Standing
-from ncclwatch.model.job import Records
+from ncclwatch.model.columns import Columns
 from ncclwatch.model.lanes import LaneKey, Rows
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, State
 
@@ -31,9 +31,9 @@ def transfer_conflict(key: LaneKey, parts: Parts) -> UnevenCall | None:
     sender, receiver = sorted(parts, key=lambda standing: standing.rank.rank != key.source)
     if key._replace(source=NO_PEER) in receiver.lanes:
         return None  # receives from any rank have taken some of the messages
-    sent, received = (standing.records[parts[standing].rows] for standing in (sender, receiver))
+    sent, received = (standing.columns.at(parts[standing].rows) for standing in (sender, receiver))
     seqs, here, there = np.intersect1d(sent["seq"], received["seq"], return_indices=True)
-    sent, received, on_host = sent[here], received[there], parts[sender].on_host
+    sent, received, on_host = sent.at(here), received.at(there), parts[sender].on_host
     if on_host and (sent["tag"] != received["tag"]).any():
         return None  # they pair up by tag, in another order
     size, room = (ends["numel_in"] * BITS[ends["dtype"]] for ends in (sent, received))
@@ -47,22 +47,26 @@ def transfer_conflict(key: LaneKey, parts: Parts) -> UnevenCall | None:
 
 
 def uneven_conflicts(key: LaneKey, rows: dict[Standing, Rows]) -> Iterator[UnevenCall]:
-    uneven = {s: own[IS_UNEVEN[s.records["op"][own]]] for s, own in rows.items()}
-    if not all(map(len, uneven.values())):
-        return
-    for seq in _suspects(np.concatenate([s.records[own] for s, own in uneven.items()]), key):
+    uneven = {}
+    for standing, own in rows.items():
+        uneven[standing] = own[IS_UNEVEN[standing.columns["op"][own]]]
+        if not len(uneven[standing]):
+            return
+    names = ("seq", "numel_in", "numel_out", "state")
+    joined = {n: np.concatenate([s.columns[n][own] for s, own in uneven.items()]) for n in names}
+    for seq in _suspects(Columns(joined), key):
         calls = {
             standing: row
             for standing, own in uneven.items()
-            for row in own[standing.records["seq"][own] == seq].tolist()
+            for row in own[standing.columns["seq"][own] == seq].tolist()
         }
-        ops = {OPS[standing.records["op"][row]].name for standing, row in calls.items()}
+        ops = {OPS[standing.columns["op"][row]].name for standing, row in calls.items()}
         check = _crossed_splits if ops == {"all_to_all"} else _overflow
         if len(ops) == 1 and (conflict := check(key, seq, calls)):
             yield conflict
 
 
-def _suspects(records: Records, key: LaneKey) -> list[int]:
+def _suspects(records: Columns, key: LaneKey) -> list[int]:
     """Comparing all pairs of all calls would be slow, and a bad call seldom finishes."""
     seqs, places = np.unique(records["seq"], return_inverse=True)
     surplus = np.bincount(places, records["numel_in"] - records["numel_out"])
@@ -74,7 +78,7 @@ def _suspects(records: Records, key: LaneKey) -> list[int]:
 
 def _overflow(key: LaneKey, seq: int, calls: dict[Standing, int]) -> UnevenCall | None:
     """In a gather or a scatter, more is sent than there is room for."""
-    records = {standing: standing.records[row] for standing, row in calls.items()}
+    records = {standing: standing.columns.at(row) for standing, row in calls.items()}
     sent, room = (sum(int(r[n]) for r in records.values()) for n in ("numel_in", "numel_out"))
     if len(calls) < len(key.members) or sent <= room:
         return None
@@ -112,7 +116,7 @@ def _crossed_splits(key: LaneKey, seq: int, calls: dict[Standing, int]) -> Uneve
 
 def _shares(standing: Standing, row: int, size: int) -> list[Rows] | None:
     """The elements for each member, and from each member. None if the splits are forgotten."""
-    record = standing.records[row]
+    record = standing.columns.at(row)
     splits = standing.rank.splits.get(int(record["splits"])) if record["splits"] else ((), ())
     if splits is None:
         return None

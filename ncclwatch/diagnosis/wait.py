@@ -71,7 +71,7 @@ class Wait:
     @property
     def is_for_good(self) -> bool:
         """Whether it lasts, with no time limit of the caller's own to end it."""
-        how = self.waiter.records["awaited"][self.source] if isinstance(self.source, int) else None
+        how = self.waiter.columns["awaited"][self.source] if isinstance(self.source, int) else None
         return self.is_settled and self.as_stall().ongoing and how != Awaited.FOR_A_WHILE
 
     def is_overdue(self, patience: float) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.columns import FIELDS, Columns
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
 from ncclwatch.model.ops import DTYPES, NO_PEER, OPS, REDUCE_OPS, Role, State
@@ -19,17 +20,6 @@ from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 NS = 1e9
 # More than a thread that merely polls.
 BUSY_WAKEUPS = 150
-RECORD = np.dtype(
-    [
-        *((name, "u8") for name in ("index", "thread", "stack", "splits")),
-        *((name, "i8") for name in ("seq", "numel_in", "numel_out", "tag")),
-        *((name, "i8") for name in ("issued_ns", "blocked_ns", "finished_ns")),
-        ("group", "u4"),
-        ("peer", "i4"),
-        *((name, "u1") for name in ("op", "dtype", "reduce_op", "state", "awaited", "overlap")),
-    ]
-)
-Records = NDArray[np.void]
 Source = Literal["trace", "dump", "log", "stacks"]
 Labels = dict[str, str]
 Splits = tuple[tuple[int, ...], tuple[int, ...]]
@@ -37,7 +27,7 @@ Splits = tuple[tuple[int, ...], tuple[int, ...]]
 
 @dataclass(eq=False, repr=False)
 class Rank:
-    """One process. `records` is the compact table; `calls` is the same, spelled out."""
+    """One process. `records` and `calls` hold the same as `columns`, as a table and spelled out."""
 
     rank: int
     host: str
@@ -46,7 +36,7 @@ class Rank:
     observed_at: float  # when this evidence was read off the process
     heartbeat_at: float  # when the process last ran Python code of ours
     device_read_at: float  # when the progress of queued work was last read
-    records: Records  # oldest first
+    columns: Columns  # its calls, oldest first
     memberships: Mapping[int, Membership]  # by the records' `group`
     stacks: Mapping[int, Stack] = field(default_factory=dict)
     splits: Mapping[int, Splits] = field(default_factory=dict)
@@ -90,13 +80,17 @@ class Rank:
         return () if has_woken or min(wakeups, default=0) > BUSY_WAKEUPS else stack
 
     @property
+    def records(self) -> NDArray[np.void]:
+        return self.columns.table()
+
+    @property
     def calls(self) -> list[Call]:
-        return [self.call(row) for row in range(len(self.records))]
+        return [self.call(row) for row in range(len(self.columns))]
 
     @property
     def calls_issued(self) -> int:
         """Including those that the ring no longer holds."""
-        return int(self.records["index"][-1]) if len(self.records) else 0
+        return int(self.columns["index"][-1]) if len(self.columns) else 0
 
     def labels_at(self, at: float) -> Labels:
         numbers = sorted(self.label_changes)
@@ -106,7 +100,7 @@ class Rank:
         return self.label_changes[numbers[place - 1]][1]
 
     def call(self, row: int) -> Call:
-        record = dict(zip(RECORD.names or (), self.records[row].item(), strict=True))
+        record = {name: self.columns[name].item(row) for name in FIELDS}
         op = OPS[record["op"]]
         membership = self.memberships.get(record["group"])
         input_splits, output_splits = self.splits.get(record["splits"], (None, None))
@@ -133,7 +127,7 @@ class Rank:
         )
 
     def __repr__(self) -> str:
-        return f"<Rank {self.rank}: {self.host}, pid {self.pid}, {len(self.records)} calls>"
+        return f"<Rank {self.rank}: {self.host}, pid {self.pid}, {len(self.columns)} calls>"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class StallHistory:
 
 def keep_calls(rows: dict[Standing, int], ranks: list[WatchedRank]) -> None:
     """Only finished ones: a copy of an open call would stay open for ever."""
-    records = {standing.rank.pid: standing.records[row] for standing, row in rows.items()}
+    records = {standing.rank.pid: standing.columns.at(row) for standing, row in rows.items()}
     for rank in ranks:
         record = records.get(rank.ring.pid)
         if record is None or not record["finished_ns"]:

@@ -11,8 +11,8 @@ from ncclwatch.model.job import Job
 from ncclwatch.model.options import read_options
 from ncclwatch.model.wording import counted, ranks_named
 from ncclwatch.sources.dumps import job as from_dumps
-from ncclwatch.sources.dumps.decoding import LARGEST_DUMP, decode, rank_of
-from ncclwatch.sources.dumps.entries import Dump, Sites, read_dump
+from ncclwatch.sources.dumps.entries import Dump
+from ncclwatch.sources.dumps.reading import read_dumps
 from ncclwatch.sources.inputs import STANDARD_INPUT, as_text, opened, sort_inputs
 from ncclwatch.sources.logs import job as from_logs
 from ncclwatch.sources.logs.facts import Attempt
@@ -62,22 +62,20 @@ def _no_garbage_collection() -> Iterator[None]:
 def _of_dumps(paths: list[Path], problems: list[str], meter: Meter) -> Job | None:
     dumps: dict[int, Dump] = {}
     files: dict[int, Path] = {}
-    sites = Sites()
-    for path in paths:
-        try:
-            with opened(path, meter.add) as file:
-                dump, rank = read_dump(decode(file.read(LARGEST_DUMP + 1)), sites), rank_of(path)
-        except (DamagedTraceError, NotATraceError) as error:
-            problems.append(f"{path} {error}")
+    for path, found in zip(paths, read_dumps(paths), strict=True):
+        meter.add(meter.sizes.get(path, 0))
+        if isinstance(found, (DamagedTraceError, NotATraceError)):
+            problems.append(f"{path} {found}")
             continue
-        except EvidenceError as error:
-            raise EvidenceError(f"{path} {error}") from None
+        if isinstance(found, EvidenceError):
+            raise EvidenceError(f"{path} {found}")
+        rank, dump = found
         # The same dump may stand both as a pickle and as JSON, which has no stacks.
         if rank in dumps and dumps[rank].times != dump.times:
             raise EvidenceError(f"{files[rank]} and {path} are different dumps of rank {rank}")
-        if rank not in dumps or any(entry.stack for entry in dump.entries[-1:]):
+        if rank not in dumps or any(dump.stacks):
             dumps[rank], files[rank] = dump, path
-    if not any(dump.entries or dump.statuses for dump in dumps.values()):
+    if not any(len(dump.entries) or dump.statuses for dump in dumps.values()):
         problems += [f"{path} holds no call; set TORCH_FR_BUFFER_SIZE" for path in files.values()]
         return None
     job = from_dumps.job_of(dumps)

@@ -16,7 +16,7 @@ def merged(jobs: list[Job]) -> Job:
     best, *others = sorted(jobs, key=merit)
     if not others:
         return best
-    issued = (rank.records["issued_ns"].max(initial=0) for rank in best.ranks.values())
+    issued = (rank.columns["issued_ns"].max(initial=0) for rank in best.ranks.values())
     # The sources share no clock, so what is added counts as just after the job's last call.
     stopped_at = int(max(issued, default=0)) / NS + 0.001
     for other in others:
@@ -29,7 +29,7 @@ def merged(jobs: list[Job]) -> Job:
         for number, rank in other.ranks.items():
             if number in best.ranks:
                 _add_to(best.ranks[number], rank, stopped_at)
-            elif not len(rank.records) and (rank.is_placed or _failed_early(rank)):
+            elif not len(rank.columns) and (rank.is_placed or _failed_early(rank)):
                 observed_at = max((r.observed_at for r in best.ranks.values()), default=stopped_at)
                 best.ranks[number] = replace(
                     rank,

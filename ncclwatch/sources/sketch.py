@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ncclwatch.model.columns import FIELDS, RECORD, Columns
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.groups import Group, Membership
-from ncclwatch.model.job import NS, RECORD, Rank, Source
+from ncclwatch.model.job import NS, Rank, Source
 from ncclwatch.model.ops import DTYPES, NO_PEER, OP_CODES, Awaited, Op, State
 from ncclwatch.model.process import MAIN_THREAD
 
 # An id with no note behind it, so that an all-to-all is not taken to be an even one.
 UNKNOWN_SPLITS = 1
-FIELDS = RECORD.names or ()
 BLANK = dict.fromkeys(FIELDS, 0) | {"peer": NO_PEER, "splits": UNKNOWN_SPLITS}
 BLANK |= {"awaited": Awaited.AT_ONCE}
 # As c10d's C++ names them.
@@ -26,6 +26,11 @@ C10_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"
 def dtype_code(name: str | None) -> int:
     known = C10_DTYPES.get(name or "", (name or "").lower())
     return DTYPES.index(known if known in DTYPES else "other" if name else None)
+
+
+def site_id(stack: Stack) -> int:
+    """The same on every rank, as in a trace."""
+    return abs(hash(stack))
 
 
 @dataclass
@@ -40,16 +45,12 @@ class Sketch:
         self.memberships[membership.group] = membership
         self.group_ids.setdefault(membership.group, len(self.group_ids) + 1)
 
-    def add(self, op: Op, group: Group, stack: Stack | int = (), **fields: int) -> None:
-        site = stack if isinstance(stack, int) else self.site(stack)
+    def add(self, op: Op, group: Group, stack: Stack = (), **fields: int) -> None:
+        site = self.stacks.setdefault(stack, site_id(stack))
         row = BLANK | fields
         row["index"], row["op"] = len(self.rows) + 1, OP_CODES[op.kernel]
         row["group"], row["stack"] = self.group_ids[group], site
         self.rows.append(tuple(row.values()))
-
-    def site(self, stack: Stack) -> int:
-        """The same on every rank, as in a trace."""
-        return self.stacks.setdefault(stack, abs(hash(stack)))
 
     def add_wait(
         self, op: Op, group: Group, since: float, failure: tuple[float, str] | None, **fields: Any
@@ -64,7 +65,7 @@ class Sketch:
 
     def evidence(self) -> dict[str, Any]:
         return {
-            "records": np.array(self.rows, RECORD),
+            "columns": Columns.of(np.array(self.rows, RECORD)),
             "memberships": {self.group_ids[group]: m for group, m in self.memberships.items()},
             "stacks": {site: stack for stack, site in self.stacks.items()},
             "errors": self.errors,

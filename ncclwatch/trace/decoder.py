@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from ncclwatch.model.calls import SetupCall
+from ncclwatch.model.columns import ColumnPool
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Frame, Stack, library_of
 from ncclwatch.model.groups import LARGEST_WORLD, Group, Membership, Progress
@@ -66,6 +67,7 @@ class Decoder:
         self.groups: dict[tuple[Any, ...], Group] = {}
         self.member_lists: dict[str, tuple[int, ...]] = {}
         self.world_size = 0
+        self.pool = ColumnPool()
 
     def rank(self, snapshot: Snapshot) -> Rank:
         with expecting_valid_notes():
@@ -79,7 +81,8 @@ class Decoder:
         stack = StackBuilder(process["script"])
         kept = map(bytes.fromhex, _values(snapshot, Note.KEPT_SLOT))
         raised = (_raised(note, stack) for note in _values(snapshot, Note.RAISED))
-        records, damaged = read_slots(b"".join([snapshot.slots, *kept]))
+        fields, damaged = read_slots(b"".join([snapshot.slots, *kept]))
+        records = self.pool.columns(fields)
         heartbeat_at = max(snapshot.pulse.heartbeat_ns, snapshot.started_ns) / NS
         observation = snapshot.note(Note.OBSERVATION) or {"at": heartbeat_at, "state": "S"}
         samples = [_sample(note, stack) for note in _values(snapshot, Note.SAMPLE)]
@@ -99,7 +102,7 @@ class Decoder:
             observed_at=observation["at"],
             heartbeat_at=heartbeat_at,
             device_read_at=snapshot.pulse.device_read_ns / NS,
-            records=records,
+            columns=records,
             memberships={
                 group_id: self._membership(decode(payload))
                 for group_id, payload in snapshot.payloads(Note.GROUP).items()

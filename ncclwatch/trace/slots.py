@@ -8,12 +8,13 @@ import mmap
 import struct
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
 
-from ncclwatch.model.job import RECORD, Records
+from ncclwatch.model.columns import FIELDS, Column
 from ncclwatch.model.ops import DTYPES, OPS, REDUCE_OPS, State
 from ncclwatch.trace.header import HEADER_SIZE, SLOT_SIZE, is_sealed, seal
 
@@ -116,34 +117,39 @@ def find_slot(ring: bytes, index: int) -> bytes | None:
     return next((ring[start : start + SLOT_SIZE] for start in places), None)
 
 
-def read_slots(ring: bytes) -> tuple[Records, int]:
+def read_slots(ring: bytes) -> tuple[dict[str, Column], int]:
     """The intact records, oldest first, and the number of damaged ones."""
     slots = np.frombuffer(ring, SLOT)
+    fields = {name: slots[name] for name in (*FIELDS, "outcome_index", "provisional_seq")}
+    for name in ("index", "op", "dtype", "reduce_op", "state"):  # each is read several times
+        fields[name] = fields[name].copy()
     issue_ok, outcome_ok = _check_seals(ring)
-    issue_ok &= (slots["op"] < len(OPS)) & (slots["dtype"] < len(DTYPES))
-    issue_ok &= slots["reduce_op"] < len(REDUCE_OPS)
-    outcome_ok &= (slots["outcome_index"] == slots["index"]) & (slots["state"] < len(State))
+    issue_ok &= (fields["op"] < len(OPS)) & (fields["dtype"] < len(DTYPES))
+    issue_ok &= fields["reduce_op"] < len(REDUCE_OPS)
+    outcome_ok &= (fields["outcome_index"] == fields["index"]) & (fields["state"] < len(State))
 
-    rows = np.flatnonzero(issue_ok)
-    # A record that the ring rewrote elsewhere can stand twice in a copy taken meanwhile.
-    rows = rows[np.unique(slots["index"][rows], return_index=True)[1]]
-    intact = slots[rows]
-    records = np.zeros(len(rows), RECORD)
-    for name in RECORD.names or ():
-        records[name] = intact[name]
-    torn = ~outcome_ok[rows]
-    if torn.any():
-        records["seq"][torn] = intact["provisional_seq"][torn]
-        records["state"][torn] = State.UNKNOWN
-        for name in ("blocked_ns", "finished_ns", "awaited", "overlap"):
-            records[name][torn] = 0
-    return records, int(np.count_nonzero(~issue_ok))
+    damaged, index = len(slots) - int(np.count_nonzero(issue_ok)), fields["index"]
+    if damaged or not (index[1:] > index[:-1]).all():
+        rows = np.flatnonzero(issue_ok)
+        # A record that the ring rewrote elsewhere can stand twice in a copy taken meanwhile.
+        rows = rows[np.unique(index[rows], return_index=True)[1]]
+        fields, outcome_ok = {name: field[rows] for name, field in fields.items()}, outcome_ok[rows]
+    if not outcome_ok.all():
+        fields["seq"] = np.where(outcome_ok, fields["seq"], fields["provisional_seq"])
+        for name in ("state", "blocked_ns", "finished_ns", "awaited", "overlap"):
+            fields[name] = fields[name] * outcome_ok  # `State.UNKNOWN` is 0
+    return fields, damaged
+
+
+@lru_cache(maxsize=1024)
+def _checksum_of_sealed(slot_count: int) -> int:
+    """All runs of sealed blocks with the same lengths share one CRC, so one pass clears all."""
+    return zlib.crc32(SEALED_SLOT * slot_count)
 
 
 def _check_seals(ring: bytes) -> tuple[Any, Any]:
     slot_count = len(ring) // SLOT_SIZE
-    # All runs of sealed blocks with the same lengths share one CRC, so one pass clears them all.
-    if zlib.crc32(ring) == zlib.crc32(SEALED_SLOT * slot_count):
+    if zlib.crc32(ring) == _checksum_of_sealed(slot_count):
         return np.ones(slot_count, bool), np.ones(slot_count, bool)
     view, starts = memoryview(ring), range(0, len(ring), SLOT_SIZE)
     return (

@@ -73,7 +73,7 @@ class Grid:
     def _seqs(self, number: int) -> tuple[NDArray[np.int64], Rows]:
         rank = self.cast.job.ranks[number]
         ids = [group_id for group_id, one in rank.memberships.items() if one.group is self.group]
-        records = rank.records
+        records = rank.columns
         rows = np.flatnonzero(records["group"] == (ids or [0])[-1])
         rows = rows[
             (ROLE_CODES[records["op"][rows]] == 0) & (records["state"][rows] != State.REJECTED)
@@ -87,7 +87,7 @@ class Grid:
         issued = seqs.max(initial=max(starts, default=0))
         cells = {seq: Cell("not called" if seq > issued else "forgotten") for seq in self.columns}
         wait, rows = self.cast.waiting.get(number), rows[shown]
-        fields = zip(*(rank.records[name][rows].tolist() for name in CELL_FIELDS), strict=True)
+        fields = zip(*(rank.columns[name][rows].tolist() for name in CELL_FIELDS), strict=True)
         for seq, row, key in zip(seqs[shown].tolist(), rows.tolist(), fields, strict=True):
             if key not in self.contents:
                 self.contents[key] = _content(rank.call(row))

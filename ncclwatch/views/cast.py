@@ -182,7 +182,7 @@ class Cast:
         return self.last_place(number), rank.calls_issued, ending
 
     def last_place(self, number: int) -> Hashable:
-        records = self.job.ranks[number].records
+        records = self.job.ranks[number].columns
         last = (records["op"][-1], records["stack"][-1]) if len(records) else None
         return self.wait_kind(number), last
 

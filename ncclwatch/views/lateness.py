@@ -25,9 +25,9 @@ class Lateness(NamedTuple):
 
 def lateness_of(cast: Cast, groups: Collection[Group] | None) -> Lateness | None:
     lanes: dict[LaneKey, list[tuple[Rank, Rows]]] = defaultdict(list)
-    timed = [r for r in cast.job.ranks.values() if r.source in ("trace", "dump") and len(r.records)]
+    timed = [r for r in cast.job.ranks.values() if r.source in ("trace", "dump") and len(r.columns)]
     for rank in timed:
-        for key, membership, rows in split_by_lane(rank, np.arange(len(rank.records))):
+        for key, membership, rows in split_by_lane(rank):
             is_exact = membership.exact_collectives if key.is_collective else membership.exact_sends
             is_chosen = groups is None or key.group in groups
             if is_exact and is_chosen and membership.is_numbered and len(rows):
@@ -37,18 +37,18 @@ def lateness_of(cast: Cast, groups: Collection[Group] | None) -> Lateness | None
         return None
     # A ring keeps a quiet group's last call for ever, so the map begins where the rings are whole.
     began = float(np.median([_whole_from(rank) - cast.offset(rank.rank) for rank in timed]))
-    ended = max(rank.records["issued_ns"][-1] / NS - cast.offset(rank.rank) for rank in timed)
+    ended = max(rank.columns["issued_ns"][-1] / NS - cast.offset(rank.rank) for rank in timed)
     span = max(ended - began, 1e-6)
     longest = max(len(members[0][1]) for members in shared)
     bins = min(MOST_BINS, max(longest // CALLS_PER_BIN, min(longest, 8)))
     totals: dict[int, Seconds] = defaultdict(lambda: np.zeros((2, bins)))
     for members in shared:
-        newest = max(int(rank.records["seq"][rows[-1]]) for rank, rows in members)
+        newest = max(int(rank.columns["seq"][rows[-1]]) for rank, rows in members)
         arrivals = []
         for rank, rows in members:
-            back = newest - rank.records["seq"][rows]
+            back = newest - rank.columns["seq"][rows]
             kept = (back >= 0) & (back < LONGEST_LANE)
-            at = rank.records["issued_ns"][rows[kept]] / NS - cast.offset(rank.rank) - began
+            at = rank.columns["issued_ns"][rows[kept]] / NS - cast.offset(rank.rank) - began
             arrivals.append((rank.rank, back[kept], at))
         first = np.full(max(int(back.max(initial=0)) for _, back, _ in arrivals) + 1, np.inf)
         for _, back, at in arrivals:
@@ -65,5 +65,5 @@ def lateness_of(cast: Cast, groups: Collection[Group] | None) -> Lateness | None
 
 
 def _whole_from(rank: Rank) -> float:
-    gaps = np.flatnonzero(np.diff(rank.records["index"]) != 1)
-    return float(rank.records["issued_ns"][gaps[-1] + 1 if len(gaps) else 0] / NS)
+    gaps = np.flatnonzero(np.diff(rank.columns["index"]) != 1)
+    return float(rank.columns["issued_ns"][gaps[-1] + 1 if len(gaps) else 0] / NS)

@@ -63,7 +63,7 @@ def _table(cast: Cast, rows: list[Row], may_wrap: bool) -> Table:
 
 def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     """Its state, the time in that, its rate and its call."""
-    records, now = rank.records, rank.observed_at
+    records, now = rank.columns, rank.observed_at
     call = _open_call(cast, rank)
     state, since, lead = "in a call", call.issued_at if call else 0.0, ""
     if call is None:
@@ -92,14 +92,14 @@ def _open_call(cast: Cast, rank: Rank) -> Call | SetupCall | None:
     wait = cast.waiting.get(rank.rank)
     if wait and (row := wait.rows[rank.rank]) is not None:
         return rank.call(row)
-    for row in np.flatnonzero(rank.records["state"] == State.PENDING)[:1]:
+    for row in np.flatnonzero(rank.columns["state"] == State.PENDING)[:1]:
         return rank.call(int(row))
     return next((setup for setup in rank.setup_calls if not setup.finished_at), None)
 
 
 def _rate(rank: Rank) -> float:
     """By the records' numbers, since a fast job's ring holds less than the window."""
-    issued, indexes = rank.records["issued_ns"] / NS, rank.records["index"]
+    issued, indexes = rank.columns["issued_ns"] / NS, rank.columns["index"]
     recent = np.flatnonzero(issued > rank.observed_at - RATE_SECONDS)
     if not len(recent):
         return 0.0

@@ -27,7 +27,7 @@ def stack_of(cast: Cast, number: int) -> Stack:
     if finding and finding.stack and number in cast.culprits:
         return finding.stack
     if wait and (row := wait.rows[number]) is not None:
-        return rank.stacks.get(int(rank.records["stack"][row]), ())
+        return rank.stacks.get(int(rank.columns["stack"][row]), ())
     if wait and wait.began_at is not None:
         return wait.call.stack
     sampled = (sample.main_stack for sample in reversed(rank.samples) if sample.threads)

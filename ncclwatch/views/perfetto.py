@@ -35,7 +35,7 @@ class PerfettoTrace:
         # The rows of the folded timeline keep more, and so every culprit does.
         self.featured = {track.row.ranks[0] for track in self.timeline.tracks}
         self.featured_limit = max(MOST_CALLS // 2 // max(len(self.featured), 1), self.limit)
-        lengths = {number: len(rank.records) for number, rank in job.ranks.items()}
+        lengths = {number: len(rank.columns) for number, rank in job.ranks.items()}
         is_cut = any(length > self._limit(number) for number, length in lengths.items())
         self.cut = (
             f"It holds {self.limit:,} or more of each rank's calls, around the incident. " * is_cut
@@ -97,7 +97,7 @@ class PerfettoTrace:
     def _calls(self, track: Track, pid: int, free_from: list[int]) -> Iterator[str]:
         """Slices of one thread must nest, so a call that overlaps another goes on a further one."""
         assert track.rank is not None
-        spans, records = track.spans, track.rank.records
+        spans, records = track.spans, track.rank.columns
         rows = spans["row"].clip(0)
         names = (*LOOK_FIELDS, "seq", "numel_in", "numel_out")
         columns = [records[n][rows].tolist() if len(records) else rows.tolist() for n in names]
@@ -150,7 +150,7 @@ def _look(call: Call | SetupCall, style: Style) -> tuple[str, str]:
 
 
 def _first_moment(rank: Rank) -> float:
-    calls = (rank.records["issued_ns"][:1] / NS).tolist()
+    calls = (rank.columns["issued_ns"][:1] / NS).tolist()
     return float(
         min(
             [

@@ -28,10 +28,10 @@ COLUMNS = np.dtype(
 
 
 def calls_table(ranks: Sequence[Rank]) -> NDArray[np.void]:
-    table, start = np.zeros(sum(len(rank.records) for rank in ranks), COLUMNS), 0
+    table, start = np.zeros(sum(len(rank.columns) for rank in ranks), COLUMNS), 0
     sites: dict[int, str | None] = {}  # a stack's id is the same on every rank
     for rank in ranks:
-        records, part = rank.records, table[start : start + len(rank.records)]
+        records, part = rank.columns, table[start : start + len(rank.columns)]
         start += len(records)
         part["rank"], part["host"] = rank.rank, rank.host
         for name in ("seq", "numel_in", "numel_out", "peer"):

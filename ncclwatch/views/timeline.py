@@ -99,7 +99,7 @@ class Timeline:
         for number in sorted(cast.culprits)[:1] if cast.verdict.kind == "slow" else ():
             rank = cast.job.ranks[number]
             for row in _late_rows(rank, cast.findings[number])[-1:]:
-                return rank.records["issued_ns"][row] / NS - cast.offset(number), LATE_CALL
+                return rank.columns["issued_ns"][row] / NS - cast.offset(number), LATE_CALL
         failed = (n for n in cast.culprits if n in cast.job.ranks)
         ends = [e.at - cast.offset(n) for n in failed if (e := cast.job.ranks[n].ending)]
         if ends and cast.verdict.kind != "slow":
@@ -133,7 +133,7 @@ class Timeline:
         return Track(row, rank, spans, alive, gaps, self._marks(rank, zero, most_calls), caption)
 
     def _spans(self, rank: Rank, rows: slice, zero: float, last_seen: float) -> Spans:
-        records, zero_ns = rank.records[rows], int(zero * NS)
+        records, zero_ns = rank.columns.at(rows), int(zero * NS)
         numbers = np.arange(rows.start, rows.start + len(records))
         start, blocked, end = (
             (records[name] - zero_ns) / NS for name in ("issued_ns", "blocked_ns", "finished_ns")
@@ -226,7 +226,7 @@ class Timeline:
 
 def _late_rows(rank: Rank, finding: Finding) -> Rows:
     """A slow rank's calls at the finding's site, less any that it was clearly sooner to reach."""
-    records = rank.records
+    records = rank.columns
     sites = [site for site, stack in rank.stacks.items() if stack == finding.stack]
     rows = np.flatnonzero(np.isin(records["stack"][1:], sites)) + 1
     took = records["issued_ns"][rows] - np.maximum(*(records[n][rows - 1] for n in ENDS))
@@ -235,7 +235,7 @@ def _late_rows(rank: Rank, finding: Finding) -> Rows:
 
 
 def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
-    issued_ns = rank.records["issued_ns"]
+    issued_ns = rank.columns["issued_ns"]
     if count is None:
         return slice(0, len(issued_ns))
     stop = min(int(np.count_nonzero(issued_ns <= int(zero * NS))) + count // 4 + 1, len(issued_ns))
@@ -251,10 +251,10 @@ def _lead(distances: NDArray[np.float64]) -> float:
 
 
 def _last_call_at(rank: Rank) -> float:
-    latest_ns = max(rank.records[name].max(initial=0) for name in ENDS)
+    latest_ns = max(rank.columns[name].max(initial=0) for name in ENDS)
     return float(latest_ns / NS or rank.observed_at)
 
 
 def _in_groups(rank: Rank, groups: Collection[Group | None]) -> NDArray[np.bool_]:
     ids = [group_id for group_id, one in rank.memberships.items() if one.group in groups]
-    return np.isin(rank.records["group"], ids)
+    return np.isin(rank.columns["group"], ids)

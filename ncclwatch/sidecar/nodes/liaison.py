@@ -50,7 +50,7 @@ class Liaison:
             return
         now = time.time()
         if self.visit is None:
-            place = frozenset(int(s) for r in job.ranks.values() for s in r.records["stack"][-1:])
+            place = frozenset(int(s) for r in job.ranks.values() for s in r.columns["stack"][-1:])
             self.visit = Visit(spell, place, job.world_size, math.inf)
         visit = self.visit
         due_at = max(now, self.routine.due_at(visit.place, visit.spell))

@@ -2,40 +2,41 @@
 
 import math
 import re
+from array import array
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import itemgetter
+from itertools import repeat
+from operator import eq, itemgetter
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Stack, frame_at
 from ncclwatch.model.groups import LARGEST_WORLD
-from ncclwatch.model.ops import OPS, Op, op_named
+from ncclwatch.model.lanes import Rows
+from ncclwatch.model.ops import NO_PEER, OP_CODES, Op, op_named
 from ncclwatch.sources.sketch import dtype_code
 
 NAME = re.compile(r"(?:(\w+):)?(\w*)(?: (\d{1,7})(?:->|<-)(\d{1,7}))?")
 LARGEST_NUMBER = 1 << 62
 LINE = itemgetter("line")
+ENTRY = np.dtype(
+    [
+        *((name, "i8") for name in ("record_id", "seq", "p2p_seq", "created_ns")),
+        *((name, "i8") for name in ("numel_in", "numel_out")),
+        # The peer is a place in the group, and the group and the stack are places in their lists.
+        *((name, "i4") for name in ("peer", "group", "stack")),
+        *((name, "u1") for name in ("op", "dtype", "overlap")),
+        *((name, "?") for name in ("is_gloo", "closes_batch", "is_over")),
+    ]
+)
+# The fields that every call from one place has alike.
+SHAPE = ("profiling_name", "process_group", "pg_id", "input_sizes", "output_sizes", "input_dtypes")
+Entries = NDArray[np.void]
+Raw = dict[str, Any]
 Sites = dict[tuple[int, ...], tuple[object, Stack]]
-
-
-@dataclass(slots=True)
-class Entry:
-    record_id: int
-    group: str
-    backend: str
-    op: Op
-    peer: int | None  # in the group
-    seq: int
-    p2p_seq: int
-    numel_in: int
-    numel_out: int
-    dtype: int
-    created_ns: int
-    stack: Stack
-    closes_batch: bool
-    is_over: bool
-    overlap: int = 0
 
 
 class Status(NamedTuple):
@@ -45,7 +46,10 @@ class Status(NamedTuple):
 
 @dataclass
 class Dump:
-    entries: list[Entry] = field(default_factory=list)
+    entries: Entries = field(default_factory=lambda: np.zeros(0, ENTRY))
+    groups: list[str] = field(default_factory=list)
+    stacks: list[Stack] = field(default_factory=list)
+    backends: dict[str, str] = field(default_factory=dict)
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
     timeouts: dict[str, float] = field(default_factory=dict)
@@ -55,8 +59,14 @@ class Dump:
     has_one_counter: bool = False  # before torch 2.4, sends and receives advance it too
 
     @property
-    def times(self) -> list[int]:
-        return [entry.created_ns for entry in self.entries]
+    def times(self) -> bytes:
+        return self.entries["created_ns"].tobytes()
+
+    def rows_by_group(self) -> dict[str, Rows]:
+        found = {
+            name: np.flatnonzero(self.entries["group"] == n) for n, name in enumerate(self.groups)
+        }
+        return {name: rows for name, rows in found.items() if len(rows)}
 
 
 def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
@@ -70,45 +80,80 @@ def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
         for key, status in (data.get("pg_status") or {}).items():
             counts = (status.get(f"last_{n}_collective", 0) for n in ("enqueued", "completed"))
             dump.statuses[int(key)] = Status(*map(_number, counts))
-        raw = data.get("entries") or ()
-        dump.entries = [_entry(one, place, dump, stacks) for place, one in enumerate(raw)]
+        if raw := data.get("entries"):
+            dump.entries = _entries(raw, dump, stacks)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
         raise DamagedTraceError("has a field of the wrong kind; copy it again") from None
-    dump.entries.sort(key=lambda entry: entry.record_id)
     return dump
 
 
-def _entry(raw: dict[str, Any], place: int, dump: Dump, stacks: Sites) -> Entry:
+def _entries(raw: list[Raw], dump: Dump, stacks: Sites) -> Entries:
+    firsts, kinds = _kinds(raw)
+    entries = np.array([_entry(one, dump, stacks) for one in firsts], ENTRY)[kinds]
+
+    def column(name: str) -> list[Any]:
+        return list(map(dict.get, raw, repeat(name)))
+
+    entries["record_id"] = (
+        _numbers(column("record_id")) if "record_id" in raw[0] else range(len(raw))
+    )
+    entries["seq"] = _numbers(column("seq_id" if dump.has_one_counter else "collective_seq_id"))
+    entries["p2p_seq"] = _numbers(column("p2p_seq_id"))
+    entries["created_ns"] = _numbers(column("time_created_ns"))
+    entries["is_over"] = list(map(eq, column("state"), repeat("completed")))
+    if (is_gloo := entries["is_gloo"]).any():
+        # Gloo never changes the state, and retires a call that timed out too.
+        entries["is_over"][is_gloo] = np.array(list(map(bool, column("retired"))))[is_gloo]
+        dump.hides_transfers = bool((_numbers(column("op_id")) > entries["seq"])[is_gloo].any())
+    return entries[np.argsort(entries["record_id"], kind="stable")]
+
+
+def _kinds(raw: list[Raw]) -> tuple[list[Raw], list[int]]:
+    """The first entry of each kind, and every entry's kind.
+
+    A job repeats itself, so the kind that followed last time is the first guess, and a comparison
+    is much cheaper than a hash.
+    """
+    columns = (map(dict.get, raw, repeat(name)) for name in (*SHAPE, "frames"))
+    firsts: list[Raw] = []
+    shapes: list[object] = [None]
+    followers, kinds, kind = [0], [], 0
+    known: dict[object, int] = {}
+    for one, shape in zip(raw, zip(*columns, strict=True), strict=True):
+        previous, kind = kind, followers[kind]
+        if shape != shapes[kind]:
+            key = repr(shape[:-1]), *map(LINE, shape[-1] or ())
+            if shape != shapes[kind := known.get(key, 0)]:
+                kind = known[key] = len(shapes)
+                firsts.append(one)
+                shapes.append(shape)
+                followers.append(0)
+            followers[previous] = kind
+        kinds.append(kind - 1)
+    return firsts, kinds
+
+
+def _entry(raw: Raw, dump: Dump, stacks: Sites) -> tuple[object, ...]:
+    """As a row of `ENTRY`, with only what its kind tells."""
     get = raw.get
     sizes = get("input_sizes")
     backend, op, peer, is_coalesced = _parse_name(get("profiling_name", ""))
     group, description = get("process_group") or (get("pg_id", 0), "")
     group = str(group) if isinstance(group, int) else _text(group)
     if group not in dump.timeouts:
+        dump.groups.append(group)
         dump.timeouts[group] = _number(get("timeout_ms")) / 1000
         dump.descriptions[group] = _text(description) or dump.descriptions.get(group, "")
         dump.status_ids[group] = _number(get("pg_id"))
         dump.has_one_counter |= "seq_id" in raw
-    seq = _number(get("collective_seq_id") or get("seq_id"))
-    if backend == "gloo" and (get("op_id") or 0) > seq:
-        dump.hides_transfers = True
+    dump.backends[group] = backend
+    dump.stacks.append(_stack(get("frames") or [], stacks))
     closes_batch = is_coalesced and not sizes
-    return Entry(
-        record_id=_number(get("record_id", place)),
-        group=group,
-        backend=backend,
-        op=OPS[0] if closes_batch else op,
-        peer=peer,
-        seq=seq,
-        p2p_seq=_number(get("p2p_seq_id")),
-        numel_in=_numel(sizes),
-        numel_out=_numel(get("output_sizes")),
-        dtype=dtype_code((get("input_dtypes") or [""])[0]),
-        created_ns=_number(get("time_created_ns")),
-        stack=_stack(get("frames") or [], stacks),
-        closes_batch=closes_batch,
-        # Gloo never changes the state, and retires a call that timed out too.
-        is_over=bool(get("retired")) if backend == "gloo" else get("state") == "completed",
+    return (
+        *(0, 0, 0, 0, _numel(sizes), _numel(get("output_sizes"))),
+        *(NO_PEER if peer is None else peer, dump.groups.index(group), len(dump.stacks) - 1),
+        *(0 if closes_batch else OP_CODES[op.kernel], dtype_code((get("input_dtypes") or [""])[0])),
+        *(0, backend == "gloo", closes_batch, False),
     )
 
 
@@ -149,6 +194,14 @@ def _text(value: object) -> str:
 def _number(value: Any) -> int:
     number = int(value or 0)
     return number if 0 <= number < LARGEST_NUMBER else 0
+
+
+def _numbers(values: list[Any]) -> NDArray[np.int64]:
+    try:
+        numbers = np.frombuffer(array("q", values), np.int64)
+    except (TypeError, OverflowError):  # some are missing, or are not plain integers
+        numbers = np.array(list(map(_number, values)), np.int64)
+    return np.where((numbers >= 0) & (numbers < LARGEST_NUMBER), numbers, 0)
 
 
 def _numel(sizes: Any) -> int:

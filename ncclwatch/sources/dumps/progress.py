@@ -1,10 +1,10 @@
 """Which of a dump's calls are really unfinished, and how far the rank has come in each group."""
 
-from collections import defaultdict
-from itertools import groupby
+import numpy as np
 
-from ncclwatch.model.ops import LONGEST_OVERLAP, Role
-from ncclwatch.sources.dumps.entries import Dump, Entry, Status
+from ncclwatch.model.lanes import ROLE_CODES
+from ncclwatch.model.ops import LONGEST_OVERLAP
+from ncclwatch.sources.dumps.entries import Dump, Status
 
 # So many calls that the counters have passed must be batches of one.
 FEWEST_LEFTOVERS = 3
@@ -24,42 +24,31 @@ def statuses_by_group(dump: Dump) -> dict[str, Status]:
 
 def settle_batches(dump: Dump, statuses: dict[str, Status], batched: set[str]) -> None:
     """The members of a batch stay `scheduled` for ever. Its closing entry has their state."""
-    by_group: dict[str, list[Entry]] = defaultdict(list)
-    for entry in dump.entries:
-        if entry.backend != "gloo":
-            by_group[entry.group].append(entry)
-    present = {entry.record_id for entry in dump.entries}
-    for name, entries in by_group.items():
-        batches, status = _batches(entries), statuses.get(name, Status(0, 0))
-        # A dump of unfinished entries leaves out a closing entry that has finished.
-        cut_off = [
-            b for b in batches if not b[-1].closes_batch and b[-1].record_id + 1 not in present
-        ]
-        counted = {id(batch) for batch in cut_off if _is_counted_over(batch[-1], status)}
-        uses_batches = name in batched or len(counted) >= FEWEST_LEFTOVERS
-        uses_batches |= any(len(batch) > 1 for batch in batches)
-        left_over = {id(b) for b in cut_off if len(b) > 1 or (uses_batches and id(b) in counted)}
-        for batch in batches:
-            is_over = batch[-1].is_over or id(batch) in left_over
-            members = [entry for entry in batch if not entry.closes_batch]
-            for behind, entry in enumerate(reversed(members)):
-                entry.is_over, entry.overlap = is_over, min(behind, LONGEST_OVERLAP)
-    dump.entries = [entry for entry in dump.entries if not entry.closes_batch]
-
-
-def _batches(entries: list[Entry]) -> list[list[Entry]]:
-    batches: list[list[Entry]] = []
-    for _, run in groupby(entries, lambda entry: (entry.seq, entry.p2p_seq)):
-        batch = list(run)
+    entries = dump.entries
+    for name, rows in dump.rows_by_group().items():
+        if not len(rows := rows[~entries["is_gloo"][rows]]):
+            continue
+        seqs, p2p_seqs, closes = (entries[n][rows] for n in ("seq", "p2p_seq", "closes_batch"))
         # In some releases the closing entry has a number of its own.
-        if batch[0].closes_batch and batches and not batches[-1][-1].closes_batch:
-            batches[-1] += batch
-        else:
-            batches.append(batch)
-    return batches
-
-
-def _is_counted_over(entry: Entry, status: Status) -> bool:
-    """Only a hint: every kind of call overwrites the same counters, in the order that they end."""
-    is_idle = 0 < status.completed == status.enqueued
-    return entry.op.role is not Role.COLLECTIVE and (is_idle or entry.p2p_seq <= status.completed)
+        goes_on = (seqs[1:] == seqs[:-1]) & (p2p_seqs[1:] == p2p_seqs[:-1]) | closes[1:] & ~closes[
+            :-1
+        ]
+        is_transfer = ROLE_CODES[entries["op"][rows]] > 0
+        if not (goes_on.any() or is_transfer.any()):
+            continue
+        batch_of = np.concatenate([[0], np.cumsum(~goes_on)])
+        lasts, is_long = np.flatnonzero(np.append(~goes_on, True)), np.bincount(batch_of) > 1
+        # A dump of unfinished entries leaves out a closing entry that has finished.
+        is_followed = np.isin(entries["record_id"][rows[lasts]] + 1, entries["record_id"])
+        cut_off = ~closes[lasts] & ~is_followed
+        # Only a hint: every kind of call overwrites the same counters, in the order that they end.
+        status = statuses.get(name, Status(0, 0))
+        is_idle = 0 < status.completed == status.enqueued
+        counted = cut_off & is_transfer[lasts] & (is_idle | (p2p_seqs[lasts] <= status.completed))
+        uses_batches = name in batched or counted.sum() >= FEWEST_LEFTOVERS or is_long.any()
+        left_over = (cut_off & is_long) | (counted & uses_batches)
+        entries["is_over"][rows] = (entries["is_over"][rows[lasts]] | left_over)[batch_of]
+        members = np.cumsum(~closes)
+        entries["overlap"][rows] = np.minimum(members[lasts][batch_of] - members, LONGEST_OVERLAP)
+    if entries["closes_batch"].any():
+        dump.entries = entries[~entries["closes_batch"]]

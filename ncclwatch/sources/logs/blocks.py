@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from ncclwatch.sources.logs.keywords import possible_keywords
+
 CHUNK_CHARACTERS, CONTEXT = 1 << 16, 1 << 11
-# Every message that matters has one of these in it, or near it.
-KEYWORDS = (
-    *("Error", "error:", "Exception", "Traceback", 'File "', "ProcessGroup", "NCCL WARN"),
-    *("cudaDev", "[Gloo]", "MEMBER", "store_based", "world_size", "OMP_NUM", "launch.py"),
-    *("exitcode", " signal", "terminated", "worker died", "successfully"),
-)
 
 
 class Block(NamedTuple):
@@ -49,7 +45,7 @@ def _chunks(file: IO[str]) -> Iterator[str]:
 
 def _hits(text: str, start: int) -> list[int]:
     hits = []
-    for keyword in KEYWORDS:
+    for keyword in possible_keywords(text):
         at = text.find(keyword, start)
         while at >= 0:
             hits.append(at)
