@@ -1,6 +1,5 @@
 """Exact call sites: the whole Python stack, stored once for each distinct one."""
 
-import gc
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed import distributed_c10d
 
+from ncclwatch.model.collector import no_garbage_collection
 from ncclwatch.trace.notes import Key, Note, NoteWriter, content_id, encode
 
 OUR_HOOKS = os.path.dirname(__file__) + os.sep
@@ -45,13 +45,8 @@ def raw_stack(frames: list[FrameType]) -> list[RawFrame]:
 
 def current_frames() -> dict[int, FrameType]:
     # A collection inside this call can deadlock CPython 3.11 (cpython gh-106883).
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with no_garbage_collection():
         return sys._current_frames()
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def thread_name() -> str:

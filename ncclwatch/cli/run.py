@@ -78,7 +78,7 @@ def _last_words(options: Options, launch: str) -> str:
         )
     closing = closing_line(found.path)
     has_rank_0 = any(name.startswith("rank0-") for name in found.names_of(launch))
-    if len(found.files()) > MOST_RANKS_FOR_EVERY_NODE and not has_rank_0:
+    if len(found.files) > MOST_RANKS_FOR_EVERY_NODE and not has_rank_0:
         return f"{found.live_verdict() or 'ncclwatch: the job failed.'}\n{closing}"
     deadline = time.monotonic() + OTHER_NODES_PATIENCE
     verdict = ncclwatch.analyze(found.path)

@@ -28,7 +28,9 @@ def call_waits(positions: Positions) -> Iterator[Wait]:
                 continue
             if lane.on_host and not key.is_collective:
                 yield from _host_transfer_waits(positions, key, standing, lane)
-            elif wait := _numbered_wait(positions, key, standing, unfinished_from):
+            elif wait := _numbered_wait(
+                positions, key, standing, confirmed[standing], unfinished_from
+            ):
                 yield wait
 
 
@@ -37,7 +39,7 @@ def _first_confirmed(standing: Standing, lane: Lane) -> int | None:
     records = standing.columns.at(lane.open_rows)
     blocked = (records["blocked_ns"] > 0) & (records["blocked_ns"] <= standing.at_ns)
     # A call that ended after this moment was unfinished at it, unless only a later wait told us.
-    pending = (records["state"] != State.UNKNOWN) & (records["blocked_ns"] <= standing.at_ns)
+    pending = (records["state"] != State.UNKNOWN.value) & (records["blocked_ns"] <= standing.at_ns)
     if not lane.on_host and standing.is_stale(standing.rank.device_read_at):
         pending[:] = False
     places = np.flatnonzero(blocked | pending)
@@ -45,11 +47,15 @@ def _first_confirmed(standing: Standing, lane: Lane) -> int | None:
 
 
 def _numbered_wait(
-    positions: Positions, key: LaneKey, standing: Standing, unfinished_from: int | None
+    positions: Positions,
+    key: LaneKey,
+    standing: Standing,
+    confirmed: int | None,
+    unfinished_from: int | None,
 ) -> Wait | None:
     """The rank's oldest call in the lane that counts as unfinished. Later ones wait for it."""
     lane = standing.lanes[key]
-    confirmed, unmet = _first_confirmed(standing, lane), positions.first_unmet(key, lane)
+    unmet = positions.first_unmet(key, lane)
     if confirmed is not None and confirmed != unmet and _only_seems_open(positions, key, standing):
         confirmed = None
     places = [place for place in (confirmed, unmet) if place is not None]
@@ -66,7 +72,7 @@ def _numbered_wait(
     me, row = standing.rank.rank, int(lane.open_rows[place])
     if meeting.holders == {me} or (not meeting.holders and me in meeting.busy):
         return None  # it is only queued behind this rank's own earlier work
-    left_open = not lane.on_host and standing.columns["awaited"][row] == Awaited.NOT_YET
+    left_open = not lane.on_host and standing.columns["awaited"][row] == Awaited.NOT_YET.value
     if left_open and not key.is_collective:
         return None  # a transfer that is merely posted
     wait = _wait(standing, key, row, confirmed is not None)
@@ -75,7 +81,7 @@ def _numbered_wait(
         record = standing.columns.at(row)
         # Later work has finished, and nothing says that the rank has come to need this call.
         left_open |= (
-            record["awaited"] == Awaited.LATER
+            record["awaited"] == Awaited.LATER.value
             and not record["overlap"]
             and standing.last_finished > row
         )
@@ -86,7 +92,7 @@ def _numbered_wait(
         wait.soft = confirmed is None
     if not lane.on_host:
         # Only a call that its rank awaited at once is sure to keep that rank's later ones back.
-        wait.certain = standing.columns["awaited"][row] == Awaited.AT_ONCE
+        wait.certain = standing.columns["awaited"][row] == Awaited.AT_ONCE.value
     return wait
 
 
@@ -150,7 +156,7 @@ def _last_advance_ns(standing: Standing, key: LaneKey, row: int, confirmed: bool
     record, later = standing.columns.at(row), standing.columns.at(slice(row, None))
     if not confirmed and not standing.lanes[key].on_host:
         return int(later["issued_ns"].max(where=standing.issued[row:], initial=0))
-    done = standing.over[row:] & (later["state"] == State.FINISHED)
+    done = standing.over[row:] & (later["state"] == State.FINISHED.value)
     # A thread that listens for messages may sit in a receive for as long as the job runs.
     listener = not key.is_collective and standing.thread_of(row) != MAIN_THREAD
     if not listener:

@@ -73,7 +73,9 @@ def _shared_ends(rank: Rank) -> Events:
     for group_id, rows in columns.shared(_meetings).items():
         membership = rank.memberships.get(group_id)
         if membership and membership.exact_collectives:
-            last = columns.at(rows[columns["state"][rows] == State.FINISHED][-EVENTS_PER_GROUP:])
+            last = columns.at(
+                rows[columns["state"][rows] == State.FINISHED.value][-EVENTS_PER_GROUP:]
+            )
             for seq, ended_ns in zip(
                 last["seq"].tolist(), last["finished_ns"].tolist(), strict=True
             ):

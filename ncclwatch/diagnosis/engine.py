@@ -28,6 +28,7 @@ from ncclwatch.diagnosis.startup import find_startup
 from ncclwatch.diagnosis.straggler import find_straggler, find_straggler_of_killed_job
 from ncclwatch.diagnosis.unknown import describe_unknown
 from ncclwatch.model.calls import SetupCall
+from ncclwatch.model.collector import no_garbage_collection
 from ncclwatch.model.job import Job
 from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Verdict
@@ -35,6 +36,7 @@ from ncclwatch.model.verdict import Verdict
 JUST_BEFORE = 5e-6
 
 
+@no_garbage_collection()
 def diagnose(job: Job) -> Verdict:
     case = Case(job)
     return replace(case.verdict, situation=situation_of(case.verdict, case.telling_graph))

@@ -103,8 +103,10 @@ def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
     fatal_error = (ending.exception or "") if ending and not ending.clean else ""
     # The rank's other threads carry on, but the one that it ended has not got over it.
     fatal_error += "".join(r.exception for r in rank.raised if r.origin is Origin.THREAD)
-    failed = records["state"] == State.FAILED
-    issued_well = records["issued_ns"][~failed & (records["state"] != State.REJECTED)]
+    failed = records["state"] == State.FAILED.value
+    if not failed.any() and not any(setup.error for setup in rank.setup_calls[-1:]):
+        return
+    issued_well = records["issued_ns"][~failed & (records["state"] != State.REJECTED.value)]
     carried_on_at = issued_well.max(initial=0) / NS
     calls = [rank.call(int(row)) for row in np.flatnonzero(failed)[-64:]]
     attempts = [(c.op, c.issued_at, c.finished_at, c.error, c.stack) for c in calls] + [

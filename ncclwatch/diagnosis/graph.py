@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from copy import copy
 from functools import cache
 
 from ncclwatch.diagnosis.components import dead_ends, reachable
@@ -33,7 +32,7 @@ class WaitGraph:
         thresholds = [wait.threshold for wait in overdue]
         # Half the threshold tells a settled state from a passing one.
         self.settled = min([patience, *thresholds]) / 2
-        self.waits = [copy(wait) for wait in scene.waits] if thresholds else []
+        self.waits = [Wait(**vars(wait)) for wait in scene.waits] if thresholds else []
         self.stalled = [w for w in self.waits if w.can_stall and w.is_overdue(patience)]
         self.stalled.sort(key=lambda wait: -wait.seconds)
         self.sinks: dict[int, Wait] = {}

@@ -28,17 +28,11 @@ def _blocked(graph: WaitGraph) -> Iterator[Waiting]:
     alike: dict[object, list[Wait]] = defaultdict(list)
     for wait in sorted(graph.chain, key=lambda wait: -wait.seconds):
         if wait.can_stall:
-            alike[wait.lane, wait.seq, wait.holders, _what(wait)].append(wait)
+            alike[wait.lane, wait.seq, wait.holders, wait.site].append(wait)
     for waits in alike.values():
         first = waits[0]
         rows = {w.rank: w.source if isinstance(w.source, int) else None for w in waits}
         yield Waiting(rows, first.call, first.holders, first.unseen, first.since, first.seconds)
-
-
-def _what(wait: Wait) -> object:
-    if isinstance(wait.source, int):
-        return wait.waiter.columns["op"][wait.source], wait.waiter.columns["stack"][wait.source]
-    return wait.source.function, wait.source.members
 
 
 def _delayed(verdict: Verdict) -> Iterator[Waiting]:

@@ -52,7 +52,7 @@ class Standing:
         self.dead = died_at is not None and self.at == last_known
         self.at_ns = int((self.at + offset) * NS)
         self.issued = self.columns["issued_ns"] <= self.at_ns
-        self.issued &= self.columns["state"] != State.REJECTED
+        self.issued &= self.columns["state"] != State.REJECTED.value
         finished_ns = self.columns["finished_ns"]
         self.over = self.issued & (finished_ns > 0) & (finished_ns <= self.at_ns)
         self.setup_calls = [s for s in rank.setup_calls if s.issued_at - offset <= self.at]
@@ -102,7 +102,7 @@ class Standing:
     def oldest_queued(self) -> int | None:
         """The row of the oldest work on the device that a fresh reading shows unfinished."""
         rows = self._open_on_device
-        rows = rows[self.columns["state"][rows] != State.UNKNOWN]
+        rows = rows[self.columns["state"][rows] != State.UNKNOWN.value]
         return (
             int(rows.min()) if len(rows) and not self.is_stale(self.rank.device_read_at) else None
         )

@@ -51,6 +51,13 @@ class Wait:
         return self.waiter.rank.call(self.source) if isinstance(self.source, int) else self.source
 
     @property
+    def site(self) -> object:
+        """Equal for the same kind of call from the same place, on any rank."""
+        if isinstance(self.source, int):
+            return tuple(self.waiter.columns[name].item(self.source) for name in ("op", "stack"))
+        return self.source.function, self.source.members, self.source.stack
+
+    @property
     def on_host(self) -> bool:
         return self.lane is None or self.waiter.lanes[self.lane].on_host
 

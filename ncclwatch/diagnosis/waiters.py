@@ -19,6 +19,7 @@ def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> li
     """One finding for each place that ranks wait at; those next to a culprit come first."""
     blamed = frozenset(culprits)
     is_direct: dict[frozenset[int], bool] = {}
+    place_of: dict[object, tuple[str, object]] = {}
     oldest: dict[int, Wait] = {}
     for wait in sorted(waits, key=lambda wait: -wait.seconds):
         if wait.rank not in blamed:
@@ -27,9 +28,11 @@ def waiter_findings(waits: Iterable[Wait], culprits: Collection[int] = ()) -> li
     for wait in oldest.values():
         if wait.holders not in is_direct:
             is_direct[wait.holders] = not blamed.isdisjoint(wait.holders)
-        call = wait.call
-        name = call.op if isinstance(call, Call) else call.function
-        alike[is_direct[wait.holders], name, own_frames(call.stack)[-1:]].append(wait)
+        if wait.site not in place_of:
+            call = wait.call
+            name = call.op if isinstance(call, Call) else call.function
+            place_of[wait.site] = name, own_frames(call.stack)[-1:]
+        alike[(is_direct[wait.holders], *place_of[wait.site])].append(wait)
     places = sorted(alike.items(), key=lambda place: not place[0][0])
     findings = [waiter_finding(group, "waiter", not direct) for (direct, _, _), group in places]
     return findings + _chain_findings(list(oldest.values()), blamed)

@@ -90,7 +90,7 @@ class ColumnPool:
         self.memos: dict[tuple[int, ...], tuple[dict[object, Any], list[Column]]] = {}
 
     def columns(self, table: NDArray[np.void] | Mapping[str, Column]) -> Columns:
-        columns = {name: self._column(name, table[name].astype(TYPES[name])) for name in FIELDS}
+        columns = {name: self._column(name, np.array(table[name], TYPES[name])) for name in FIELDS}
         script = [columns[name] for name in SCRIPT]
         return Columns(columns, self.memos.setdefault(tuple(map(id, script)), ({}, script))[0])
 

@@ -78,7 +78,7 @@ LONGEST_OVERLAP = 255
 
 
 class State(IntEnum):
-    """What is known about the work behind a call."""
+    """What is known about the work behind a call. NumPy compares `.value` several times faster."""
 
     UNKNOWN = 0  # issued, and nothing has told us since whether it finished
     PENDING = 1  # unfinished at the last reading

@@ -72,7 +72,7 @@ def _sort(path: Path, spool_dir: Path | None, inputs: Inputs) -> None:
 def _has_own_evidence(path: Path) -> bool:
     """Then traces far below it are more likely another job's."""
     files = (file for file in path.iterdir() if file.is_file()) if path.is_dir() else ()
-    return any(LOG_NAME.search(file.name) or _is_rank_dump(file) for file in files)
+    return any(LOG_NAME.search(f.name) or is_trace(f) or _is_rank_dump(f) for f in files)
 
 
 def _is_rank_dump(file: Path) -> bool:

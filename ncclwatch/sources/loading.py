@@ -1,11 +1,10 @@
 """From the paths that a user gives to one `Job`."""
 
-import gc
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
+from ncclwatch.model.collector import no_garbage_collection
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
 from ncclwatch.model.job import Job
 from ncclwatch.model.options import read_options
@@ -25,9 +24,10 @@ from ncclwatch.sources.traces import jobs_of_runs
 def load_job(paths: Sequence[str | os.PathLike[str]], show: Show = lambda *_: None) -> Job:
     options, _ = read_options()
     inputs, problems = sort_inputs(paths or [options.dir], options.spool_dir), list[str]()
-    notices, traces = inputs.notices, [file for run in inputs.runs for file in run.files()]
+    notices, traces = inputs.notices, [file for run in inputs.runs for file in run.files]
     meter = Meter([*traces, *inputs.dumps, *inputs.logs], show)
-    with _no_garbage_collection():
+    # It would walk millions of new objects again and again, and find no cycle among them.
+    with no_garbage_collection():
         found = [
             *jobs_of_runs(inputs.runs, problems, meter),
             _of_dumps(inputs.dumps, problems, meter),
@@ -45,18 +45,6 @@ def load_job(paths: Sequence[str | os.PathLike[str]], show: Show = lambda *_: No
         notices.insert(0, f"The live verdict for all nodes was: {headline}")
     job.notices += notices
     return job
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """It would walk millions of new objects again and again, and find no cycle among them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _of_dumps(paths: list[Path], problems: list[str], meter: Meter) -> Job | None:

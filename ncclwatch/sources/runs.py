@@ -30,15 +30,16 @@ class Run:
     spools: list[Spool] = field(default_factory=list)
     copies: list[Path] = field(default_factory=list)
 
+    @cached_property
     def files(self) -> list[Path]:
         if self.path.is_file():
             return [self.path]
-        return [file for folder in self.copies or [self.path] for file in _trace_files(folder)]
+        return [one / name for one in self.copies or [self.path] for name in _trace_names(one)]
 
     def names_of(self, launch: str) -> list[str]:
         """Its files that one `ncclwatch run` led to."""
         rings = (ring.path for spool in self.spools for ring in spool.rings())
-        return [path.name for path in (*self.files(), *rings) if f"-{launch}" in path.name]
+        return [path.name for path in (*self.files, *rings) if f"-{launch}" in path.name]
 
     def live_verdict(self) -> str | None:
         """The job-wide one, if the run was on several nodes and ended in a stall."""
@@ -50,7 +51,7 @@ class Run:
 
     @cached_property
     def first_process(self) -> dict[str, Any]:
-        for path in self.files()[:FILES_TRIED]:
+        for path in self.files[:FILES_TRIED]:
             with suppress(OSError, EvidenceError), expecting_valid_notes():
                 return dict(Snapshot.read(path).note(Note.PROCESS))
         return {}
@@ -60,7 +61,7 @@ class Run:
 
     def started_ns(self) -> int:
         """Not from the folder's name, which is in local time and may have been changed."""
-        for path in [*self.files(), *(ring.path for s in self.spools for ring in s.rings())]:
+        for path in [*self.files, *(ring.path for s in self.spools for ring in s.rings())]:
             with suppress(OSError, EvidenceError), path.open("rb") as file:
                 return Header.unpack(file.read(HEADER_SIZE)).started_ns
         # A run that cannot be read must still win over an older one that can.
@@ -86,7 +87,7 @@ def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
     runs: dict[Path, Run] = {}
     for folder, spool in _spools_for(path, spool_dir):
         runs.setdefault(folder, Run(folder)).spools.append(spool)
-    if path in runs or _trace_files(path):
+    if path in runs or _trace_names(path):
         return [runs.get(path, Run(path))]
     for folder in _folders_with_traces(path, DEEPEST_COPY if is_deep else 1):
         runs.setdefault(folder, Run(folder))
@@ -96,7 +97,7 @@ def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
 def _folders_with_traces(top: Path, depth: int) -> Iterator[Path]:
     for folder in top.iterdir() if depth and top.is_dir() else ():
         with suppress(PermissionError):  # another user's run
-            if _trace_files(folder):
+            if _trace_names(folder):
                 yield folder
             elif folder.name[0] != "." and not folder.is_symlink():
                 yield from _folders_with_traces(folder, depth - 1)
@@ -136,7 +137,8 @@ def _let_sidecar_finish(spool: Spool) -> None:
         time.sleep(0.01)
 
 
-def _trace_files(folder: Path) -> list[Path]:
-    names = os.listdir(folder) if folder.is_dir() else []
-    wanted = (n for n in names if n.endswith((SNAPSHOT_SUFFIX, RING_SUFFIX)) and n[0] != ".")
-    return [path for name in sorted(wanted) if (path := folder / name).is_file()]
+def _trace_names(folder: Path) -> list[str]:
+    with suppress(NotADirectoryError, FileNotFoundError), os.scandir(folder) as entries:
+        wanted = (e for e in entries if e.name.endswith((SNAPSHOT_SUFFIX, RING_SUFFIX)))
+        return sorted(entry.name for entry in wanted if entry.name[0] != "." and entry.is_file())
+    return []

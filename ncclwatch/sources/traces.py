@@ -12,7 +12,6 @@ from ncclwatch.sources.meter import Meter
 from ncclwatch.sources.runs import Run
 from ncclwatch.sources.stacks import with_waits
 from ncclwatch.trace.decoder import Decoder, past_stalls
-from ncclwatch.trace.notes import Note
 from ncclwatch.trace.snapshot import Snapshot
 from ncclwatch.trace.spool import Spool
 
@@ -55,7 +54,7 @@ def build_job(snapshots: Iterable[Named], problems: list[str]) -> Job | None:
         except DamagedTraceError as error:
             problems.append(f"{path} {error}")
             continue
-        if run := snapshot.note(Note.PROCESS)["run"]:
+        if run := decoder.run:
             runs[run] = path
         if len(runs) > 1:
             first, second = runs.values()
@@ -80,7 +79,7 @@ def _snapshots(run: Run, problems: list[str], meter: Meter) -> Iterator[Named]:
     # Live first: the sidecar removes a spool only after it has saved it.
     for spool in run.spools:
         yield from live_snapshots(spool)
-    for path in run.files():
+    for path in run.files:
         meter.add(meter.sizes.get(path, 0))
         try:
             yield path, Snapshot.read(path)

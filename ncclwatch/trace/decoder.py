@@ -3,11 +3,12 @@
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from ncclwatch.model.calls import SetupCall
-from ncclwatch.model.columns import ColumnPool
+from ncclwatch.model.columns import TIMES, ColumnPool
 from ncclwatch.model.errors import DamagedTraceError
 from ncclwatch.model.frames import Frame, Stack, library_of
 from ncclwatch.model.groups import LARGEST_WORLD, Group, Membership, Progress
@@ -67,7 +68,10 @@ class Decoder:
         self.groups: dict[tuple[Any, ...], Group] = {}
         self.member_lists: dict[str, tuple[int, ...]] = {}
         self.world_size = 0
+        self.run: str | None = None  # of the rank that was decoded last
         self.pool = ColumnPool()
+        self.stack_builder = cache(StackBuilder)
+        self.membership = cache(lambda payload: self._membership(decode(payload)))
 
     def rank(self, snapshot: Snapshot) -> Rank:
         with expecting_valid_notes():
@@ -78,22 +82,23 @@ class Decoder:
         if process["world_size"] > LARGEST_WORLD:
             raise DamagedTraceError(f"is from a job over the limit of {LARGEST_WORLD:,} ranks")
         self.world_size = max(self.world_size, process["world_size"])
-        stack = StackBuilder(process["script"])
-        kept = map(bytes.fromhex, _values(snapshot, Note.KEPT_SLOT))
-        raised = (_raised(note, stack) for note in _values(snapshot, Note.RAISED))
-        fields, damaged = read_slots(b"".join([snapshot.slots, *kept]))
+        stack, notes = self.stack_builder(process["script"]), snapshot.by_kind()
+        self.run = process["run"]
+        kept = map(bytes.fromhex, _values(notes[Note.KEPT_SLOT]))
+        raised = (_raised(note, stack) for note in _values(notes[Note.RAISED]))
+        fields, damaged = read_slots(snapshot.slots + b"".join(kept))
         records = self.pool.columns(fields)
         heartbeat_at = max(snapshot.pulse.heartbeat_ns, snapshot.started_ns) / NS
         observation = snapshot.note(Note.OBSERVATION) or {"at": heartbeat_at, "state": "S"}
-        samples = [_sample(note, stack) for note in _values(snapshot, Note.SAMPLE)]
+        samples = [_sample(note, stack) for note in _values(notes[Note.SAMPLE])]
         if own := snapshot.note(Note.OWN_STACKS):
             samples.append(_sample(own, stack))
         samples.sort(key=lambda sample: sample.at)
-        active_at = (
-            int(records[name].max(initial=0)) / NS for name in ("issued_ns", "finished_ns")
-        )
-        last_seen = max(heartbeat_at, *active_at, *(sample.at for sample in samples))
-        unwitnessed_death_at = None if observation["state"] else last_seen + MOMENT_SECONDS
+        unwitnessed_death_at = None
+        if not observation["state"]:
+            active_at = (int(records[name].max(initial=0)) / NS for name in TIMES)
+            last_seen = max(heartbeat_at, *active_at, *(sample.at for sample in samples))
+            unwitnessed_death_at = last_seen + MOMENT_SECONDS
         return Rank(
             rank=int(process["rank"]),
             host=process["host"],
@@ -104,17 +109,17 @@ class Decoder:
             device_read_at=snapshot.pulse.device_read_ns / NS,
             columns=records,
             memberships={
-                group_id: self._membership(decode(payload))
-                for group_id, payload in snapshot.payloads(Note.GROUP).items()
+                group_id: self.membership(payload)
+                for group_id, payload in notes[Note.GROUP].items()
             },
-            stacks=LazyNotes(snapshot.payloads(Note.STACK), stack),
-            splits=LazyNotes(snapshot.payloads(Note.SPLITS), lambda n: (tuple(n[0]), tuple(n[1]))),
-            threads=LazyNotes(snapshot.payloads(Note.THREAD), str),
-            errors=LazyNotes(snapshot.payloads(Note.ERROR), str),
-            setup_calls=[self._setup(note, stack) for note in _values(snapshot, Note.SETUP)],
+            stacks=stack.table(notes[Note.STACK]),
+            splits=LazyNotes(notes[Note.SPLITS], lambda n: (tuple(n[0]), tuple(n[1]))),
+            threads=LazyNotes(notes[Note.THREAD], str),
+            errors=LazyNotes(notes[Note.ERROR], str),
+            setup_calls=[self._setup(note, stack) for note in _values(notes[Note.SETUP])],
             samples=samples,
             raised=sorted(raised, key=lambda error: error.at),
-            label_changes=LazyNotes(snapshot.payloads(Note.LABELS), itemgetter("at", "labels")),
+            label_changes=LazyNotes(notes[Note.LABELS], itemgetter("at", "labels")),
             ending=_ending(snapshot, stack, unwitnessed_death_at),
             stopped=observation["state"] in STOPPED_STATES,
             recording_ended=snapshot.note(Note.RECORDING_END),
@@ -154,13 +159,21 @@ class StackBuilder:
     def __init__(self, script: str | None) -> None:
         # The script is the user's own code wherever it is installed, unless it is our launcher.
         self.script = None if script and library_of(script) == "ncclwatch" else script
+        self.frame, self.stack = cache(self._frame), cache(self._stack)
+        self.tables: dict[frozenset[tuple[int, bytes]], LazyNotes[Stack]] = {}
 
     def __call__(self, frames: Any) -> Stack:
-        return tuple(
-            Frame(file, function, line, None if file == self.script else library_of(file))
-            for file, function, line in frames
-            if OUR_HOOKS not in file
-        )
+        return self.stack(tuple(map(tuple, frames)))
+
+    def table(self, payloads: dict[int, bytes]) -> LazyNotes[Stack]:
+        """One for all the ranks that have the same call sites."""
+        return self.tables.setdefault(frozenset(payloads.items()), LazyNotes(payloads, self))
+
+    def _stack(self, frames: tuple[tuple[str, str, int], ...]) -> Stack:
+        return tuple(self.frame(*frame) for frame in frames if OUR_HOOKS not in frame[0])
+
+    def _frame(self, file: str, function: str, line: int) -> Frame:
+        return Frame(file, function, line, None if file == self.script else library_of(file))
 
 
 def past_stalls(snapshot: Snapshot) -> tuple[int, list[PastStall]]:
@@ -172,8 +185,8 @@ def past_stalls(snapshot: Snapshot) -> tuple[int, list[PastStall]]:
         ]
 
 
-def _values(snapshot: Snapshot, kind: Note) -> list[Any]:
-    return [decode(payload) for _, payload in sorted(snapshot.payloads(kind).items())]
+def _values(payloads: dict[int, bytes]) -> list[Any]:
+    return [decode(payload) for _, payload in sorted(payloads.items())]
 
 
 def _sample(note: Any, stack: StackBuilder) -> Sample:

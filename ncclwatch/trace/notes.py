@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from itertools import count
+from operator import itemgetter
 from typing import Any
 
 from ncclwatch.trace.header import CHECKSUM, Header, is_sealed, seal
@@ -52,7 +53,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(payload: bytes) -> Any:
-    return json.loads(zlib.decompressobj().decompress(payload, LARGEST_PAYLOAD))
+    return json.loads(zlib.decompressobj().decompress(payload, LARGEST_PAYLOAD).decode())
 
 
 def content_id(payload: bytes) -> int:
@@ -72,16 +73,16 @@ def read_notes(*areas: bytes) -> tuple[dict[Key, bytes], int]:
     found: list[tuple[int, Key, bytes]] = []
     unread = 0
     for area in areas:
-        start = 0
-        while start + FRAME.size < len(area):
+        start, size = 0, len(area)
+        while (body := start + FRAME.size) < size:
             length, kind, note_id, serial = FRAME.unpack_from(area, start)
-            end = start + FRAME.size + length + CHECKSUM.size
-            if end > len(area) or not is_sealed(area[start:end]):
+            end = body + length + CHECKSUM.size
+            if end > size or not is_sealed(area[start:end]):
                 break
-            found.append((serial, (kind, note_id), area[start + FRAME.size : end - CHECKSUM.size]))
+            found.append((serial, (kind, note_id), area[body : body + length]))
             start = end
         unread += len(area) - start
-    found.sort(key=lambda note: note[0])
+    found.sort(key=itemgetter(0))
     return {key: payload for _, key, payload in found}, unread
 
 

@@ -2,6 +2,7 @@
 sidecar saw of it."""
 
 import time
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,12 @@ class Snapshot:
         payload = self.notes.get((kind, 0))
         return None if payload is None else decode(payload)
 
-    def payloads(self, kind: Note) -> dict[int, bytes]:
-        return {note_id: data for (other, note_id), data in self.notes.items() if other == kind}
+    def by_kind(self) -> dict[int, dict[int, bytes]]:
+        """The payloads of each kind, by id."""
+        payloads: dict[int, dict[int, bytes]] = defaultdict(dict)
+        for (kind, note_id), payload in self.notes.items():
+            payloads[kind][note_id] = payload
+        return payloads
 
     def pack(self) -> bytes:
         notes = pack_notes(self.notes)

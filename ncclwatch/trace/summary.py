@@ -47,6 +47,6 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
         Note.SPLITS: set(slots["splits"][-CALLS_OF_A_LANE:].tolist()),
     }
     for kind, count in LATEST_NOTES.items():
-        wanted[kind] = set(sorted(snapshot.payloads(Note(kind)))[-count:])
+        wanted[kind] = set(sorted(snapshot.by_kind()[kind])[-count:])
     notes = {k: data for k, data in snapshot.notes.items() if k[1] in wanted.get(k[0], k[1:])}
     return replace(snapshot, slots=slots.tobytes(), notes=notes)

@@ -45,7 +45,9 @@ def decode(data: bytes) -> dict[str, Any]:
         raise DamagedTraceError(f"is over the limit of {LARGEST_DUMP >> 30} GiB for a dump")
     try:
         with _memory_capped(MEMORY_PER_BYTE * len(data) + SPARE_MEMORY):
-            dump = DataOnly(io.BytesIO(data)).load() if data[:1] == b"\x80" else json.loads(data)
+            # Without `peek`, the unpickler would call `read` for every opcode.
+            file = io.BufferedReader(io.BytesIO(data), 1 << 17)
+            dump = DataOnly(file).load() if data[:1] == b"\x80" else json.loads(data)
     except EvidenceError:
         raise
     except Exception:  # pickle's own documentation sets no bound on these

@@ -3,6 +3,7 @@
 import math
 import re
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import repeat
@@ -89,23 +90,28 @@ def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
 
 def _entries(raw: list[Raw], dump: Dump, stacks: Sites) -> Entries:
     firsts, kinds = _kinds(raw)
-    entries = np.array([_entry(one, dump, stacks) for one in firsts], ENTRY)[kinds]
-
-    def column(name: str) -> list[Any]:
-        return list(map(dict.get, raw, repeat(name)))
-
-    entries["record_id"] = (
-        _numbers(column("record_id")) if "record_id" in raw[0] else range(len(raw))
-    )
-    entries["seq"] = _numbers(column("seq_id" if dump.has_one_counter else "collective_seq_id"))
-    entries["p2p_seq"] = _numbers(column("p2p_seq_id"))
-    entries["created_ns"] = _numbers(column("time_created_ns"))
-    entries["is_over"] = list(map(eq, column("state"), repeat("completed")))
+    entries = np.array([_entry(one, dump, stacks) for one in firsts], ENTRY).take(kinds)
+    seq = "seq_id" if dump.has_one_counter else "collective_seq_id"
+    names = ("record_id", seq, "p2p_seq_id", "time_created_ns", "op_id", "retired", "state")
+    *numbers, retired, states = zip(*_fields(raw, names), strict=True)
+    *columns, op_ids = map(_numbers, numbers)
+    for name, column in zip(("record_id", "seq", "p2p_seq", "created_ns"), columns, strict=True):
+        entries[name] = column
+    if "record_id" not in raw[0]:
+        entries["record_id"] = range(len(raw))
+    entries["is_over"] = np.frombuffer(bytes(map(eq, states, repeat("completed"))), bool)
     if (is_gloo := entries["is_gloo"]).any():
         # Gloo never changes the state, and retires a call that timed out too.
-        entries["is_over"][is_gloo] = np.array(list(map(bool, column("retired"))))[is_gloo]
-        dump.hides_transfers = bool((_numbers(column("op_id")) > entries["seq"])[is_gloo].any())
-    return entries[np.argsort(entries["record_id"], kind="stable")]
+        entries["is_over"][is_gloo] = np.frombuffer(bytes(map(bool, retired)), bool)[is_gloo]
+        dump.hides_transfers = bool((op_ids > entries["seq"])[is_gloo].any())
+    return entries.take(np.argsort(entries["record_id"], kind="stable"))
+
+
+def _fields(raw: list[Raw], names: tuple[str, ...]) -> list[tuple[Any, ...]]:
+    try:
+        return list(map(itemgetter(*names), raw))
+    except KeyError:
+        return [tuple(map(one.get, names)) for one in raw]
 
 
 def _kinds(raw: list[Raw]) -> tuple[list[Raw], list[int]]:
@@ -114,12 +120,11 @@ def _kinds(raw: list[Raw]) -> tuple[list[Raw], list[int]]:
     A job repeats itself, so the kind that followed last time is the first guess, and a comparison
     is much cheaper than a hash.
     """
-    columns = (map(dict.get, raw, repeat(name)) for name in (*SHAPE, "frames"))
     firsts: list[Raw] = []
     shapes: list[object] = [None]
     followers, kinds, kind = [0], [], 0
     known: dict[object, int] = {}
-    for one, shape in zip(raw, zip(*columns, strict=True), strict=True):
+    for one, shape in zip(raw, _fields(raw, (*SHAPE, "frames")), strict=True):
         previous, kind = kind, followers[kind]
         if shape != shapes[kind]:
             key = repr(shape[:-1]), *map(LINE, shape[-1] or ())
@@ -196,7 +201,7 @@ def _number(value: Any) -> int:
     return number if 0 <= number < LARGEST_NUMBER else 0
 
 
-def _numbers(values: list[Any]) -> NDArray[np.int64]:
+def _numbers(values: Sequence[Any]) -> NDArray[np.int64]:
     try:
         numbers = np.frombuffer(array("q", values), np.int64)
     except (TypeError, OverflowError):  # some are missing, or are not plain integers
