@@ -13,6 +13,7 @@ from torch.distributed import distributed_c10d
 
 from ncclwatch.capture.journal import Journal, LiveCall
 from ncclwatch.capture.nccl_status import nccl_status_key
+from ncclwatch.capture.shortcuts import open_shortcut
 from ncclwatch.model.groups import Progress
 from ncclwatch.model.ops import NO_PEER, Role
 from ncclwatch.trace.members import to_runs
@@ -111,6 +112,8 @@ class Channels:
             # Ranks outside a new group are given a plain number in its place.
             if hasattr(group, "_device_types") and not (known and known[0]() is group):
                 self._adopt(group, late, timeout)
+                if not late:
+                    open_shortcut(group)
 
     def refresh(self) -> None:
         """Timeouts can be changed, and groups dropped, without a call that we see."""

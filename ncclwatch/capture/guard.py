@@ -14,20 +14,23 @@ T = TypeVar("T")
 
 
 def safely(function: Callable[..., T], *args: Any) -> T | None:
-    """If `function` fails, warn and stop recording: a trace with gaps would blame the innocent."""
     try:
         return function(*args)
     except Exception as error:
-        if raised_by_signal_handler(error):
-            raise
-        if not state.broken:
-            state.broken, state.recorder = True, None
-            reason = describe(error)
-            warn("recording has stopped, and the job runs on", f": {_cause(error)}")
-            if state.session is not None:
-                with suppress(Exception):
-                    state.session.pause(f"an error in ncclwatch ({reason})")
+        stop_recording(error)
         return None
+
+
+def stop_recording(error: Exception) -> None:
+    """After an error of ours, since a trace with gaps would blame the innocent."""
+    if raised_by_signal_handler(error):
+        raise error
+    if not state.broken:
+        state.broken, state.recorder = True, None
+        warn("recording has stopped, and the job runs on", f": {_cause(error)}")
+        if state.session is not None:
+            with suppress(Exception):
+                state.session.pause(f"an error in ncclwatch ({describe(error)})")
 
 
 def _cause(error: Exception) -> str:

@@ -8,44 +8,54 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ncclwatch.capture.guard import describe
-from ncclwatch.model.ops import State
+from ncclwatch.model.ops import Awaited, State
 from ncclwatch.trace.header import PULSE_OFFSET, PULSE_SIZE, Pulse
 from ncclwatch.trace.notes import Key, Note, NoteWriter
 from ncclwatch.trace.ring import map_new_ring
 from ncclwatch.trace.slots import SlotWriter
 
 if TYPE_CHECKING:
+    from ncclwatch.capture.call_sites import Site
     from ncclwatch.capture.channels import Channel, Lane
 
 NO_BACKWARD = -1
+PENDING, AT_ONCE = State.PENDING.value, Awaited.AT_ONCE.value
 
 
 class LiveCall:
     """A call while the ring holds it. It refers to no tensor, `Work` or group."""
 
     __slots__ = (
-        *("awaited", "backward", "overlap"),
-        *("blocked_ns", "channel", "finished_ns", "followed", "from_cpp", "index", "issue"),
-        *("issued_ns", "lane", "seq", "slot", "splits_id", "stack_id", "state", "thread"),
+        *("awaited", "backward", "blocked_ns", "channel", "finished_ns", "followed", "index"),
+        *("is_sync", "issue", "issued_ns", "lane", "overlap", "seq", "site", "slot"),
+        *("splits_id", "state", "thread"),
     )
-    index: int
-    seq: int
-    issued_ns: int
-    blocked_ns: int  # since when a thread has been inside the call or its wait; 0 if none is
-    finished_ns: int
-    state: int
-    awaited: int
-    overlap: int  # how many calls were issued between it and its wait; 0 if unknown
-    backward: int  # the id of the backward pass that issued it
     slot: int
     issue: bytes
-    channel: Channel
-    lane: Lane
-    thread: int
-    stack_id: int
-    splits_id: int
-    from_cpp: bool  # torch's C++ will wait for it, out of our sight
-    followed: bool  # a callback will tell when it is over
+    is_sync: bool  # it counts as waited for from its launch, which saves two writes
+
+    def __init__(
+        self,
+        index: int,
+        seq: int,
+        now_ns: int,
+        channel: Channel,
+        lane: Lane,
+        thread: int,
+        site: Site,
+        splits_id: int,
+        backward: int,
+    ) -> None:
+        self.index, self.seq, self.issued_ns = index, seq, now_ns
+        self.channel, self.lane, self.thread = channel, lane, thread
+        self.site, self.splits_id = site, splits_id
+        self.backward = backward  # the id of the backward pass that issued it
+        self.blocked_ns = now_ns  # since when a thread is inside the call or its wait; 0 if none is
+        self.finished_ns = 0
+        self.state: int = PENDING
+        self.awaited: int = AT_ONCE
+        self.overlap = 0  # how many calls were issued between it and its wait; 0 if unknown
+        self.followed = False  # a callback will tell when it is over
 
     @property
     def must_stay(self) -> bool:
@@ -80,8 +90,8 @@ class Journal:
             return
         if error is not None:
             self.notes.put(Note.ERROR, call.index, describe(error))
-        call.finished_ns, call.state = time.time_ns(), outcome
-        self.active_ns = call.finished_ns
+        call.state = outcome
+        call.finished_ns = self.active_ns = time.time_ns()
         self.open_calls.pop(call.index, None)
         self.slots.update(call)
 
@@ -103,7 +113,7 @@ class Journal:
         calls = sorted(self.slots.entries(), key=lambda call: (not call.must_stay, -call.index))
         for call in calls:
             yield Note.GROUP, call.channel.id
-            yield Note.STACK, call.stack_id
+            yield Note.STACK, call.site.id
             yield Note.THREAD, call.thread
             if call.must_stay:
                 yield Note.SPLITS, call.splits_id

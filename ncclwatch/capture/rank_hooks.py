@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from ncclwatch.capture import state
 from ncclwatch.capture.exceptions import intercept_swallowed_errors
 from ncclwatch.capture.kernels import intercept_collectives
+from ncclwatch.capture.shortcuts import intercept_methods
 from ncclwatch.capture.work_hooks import intercept_waits
 
 
@@ -12,6 +13,7 @@ def install_rank_hooks() -> None:
     if state.rank_hooks is None:
         with ExitStack() as hooks:
             hooks.enter_context(intercept_collectives())
+            hooks.enter_context(intercept_methods())
             hooks.enter_context(intercept_waits())
             hooks.enter_context(intercept_swallowed_errors())
             state.rank_hooks = hooks.pop_all()

@@ -1,12 +1,13 @@
 """Turn each call that passes the dispatcher into a record, before the backend sees it."""
 
+import sys
 import threading
-import time
 from collections.abc import Iterator
+from threading import get_ident
+from time import time_ns
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import ProcessGroup, Work
 
 from ncclwatch.capture.call_sites import CallSites, thread_name
 from ncclwatch.capture.channels import Channel, Channels
@@ -15,17 +16,28 @@ from ncclwatch.capture.guard import describe
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.capture.nccl_status import NcclStatus
 from ncclwatch.capture.signatures import Signature, tensors_at
-from ncclwatch.capture.waits import Waits
-from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, Awaited, State
+from ncclwatch.capture.waits import Waits, address_of
+from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, State
 from ncclwatch.model.symptoms import NETWORK
 from ncclwatch.trace.header import seal
 from ncclwatch.trace.notes import Note, content_id, encode
 from ncclwatch.trace.slots import ISSUE
 
 DTYPE_CODES = {getattr(torch, str(name), None): code for code, name in enumerate(DTYPES)}
+REDUCE_CODES: dict[int | None, int] = {code - 1: code for code in range(1, len(REDUCE_OPS))}
+THREAD_NOTE = Note.THREAD.value
 OTHER_DTYPE = DTYPES.index("other")
 # Arguments are checked at once. A launch that raises later than this was waiting for its peers.
 LONGEST_REJECTION_NS = 500_000_000
+current_backward_pass, has_torch_function = (
+    torch._C._current_graph_task_id,
+    torch._C._has_torch_function,
+)
+numel, pack_issue = torch.Tensor.numel, ISSUE.pack
+
+
+class ThreadState(threading.local):
+    named = False  # a new thread may get the id of one that has ended
 
 
 class Recorder:
@@ -36,64 +48,103 @@ class Recorder:
         self.waits = Waits(journal)
         self.nccl = NcclStatus(journal)
         self.exceptions = ExceptionLog(journal)
-        self.threads = threading.local()
+        self.threads = ThreadState()
 
-    def issue(self, signature: Signature, args: tuple[Any, ...]) -> LiveCall | None:
-        inputs, outputs = tensors_at(args, signature.inputs), tensors_at(args, signature.outputs)
+    def issue(
+        self,
+        signature: Signature,
+        group: Any,
+        inputs: list[Any],
+        outputs: list[Any],
+        peer: int | None,  # in the group
+        reduce_op: int | None,  # as c10d numbers it
+        is_sync: bool,
+        args: tuple[Any, ...] = (),  # the operator's, for tags, splits and a barrier's device
+    ) -> LiveCall | None:
+        """The hot path. Its caller must be a function that the hook itself calls."""
         data = inputs or outputs
-        marked = data or tensors_at(args, signature.device_marker)
-        if not marked:
+        if not (marked := data or tensors_at(args, signature.device_marker)):
             return None
-        # A tensor subclass must not see our questions.
-        with torch._C.DisableTorchFunction():
-            channel = self.channels.find(ProcessGroup.unbox(args[signature.group]), marked[0])
-            numel_in = sum(map(torch.Tensor.numel, inputs))
-            numel_out = numel_in if outputs is inputs else sum(map(torch.Tensor.numel, outputs))
-            dtype = DTYPE_CODES.get(data[0].dtype, OTHER_DTYPE) if data else 0
+        if has_torch_function(marked) or (outputs is not data and has_torch_function(outputs)):
+            with torch._C.DisableTorchFunction():  # a subclass or a mode must not see our questions
+                channel, numel_in, numel_out, dtype = self._measure(
+                    group, marked[0], inputs, outputs
+                )
+        else:
+            channel, numel_in, numel_out, dtype = self._measure(group, marked[0], inputs, outputs)
         if channel is None:
             return None
-        peer = NO_PEER if signature.peer is None else channel.global_rank(args[signature.peer])
+        peer = NO_PEER if peer is None else channel.global_rank(peer)
         tag = 0 if signature.tag is None else args[signature.tag]
-        reduce_op = 0 if signature.reduce_op is None else _reduce_code(args[signature.reduce_op])
+        reduce_code = REDUCE_CODES.get(reduce_op, 0)
+        splits_id = self._splits(signature, args) if signature.has_splits else 0
 
-        call = LiveCall()
-        call.backward = torch._C._current_graph_task_id()
-        site = self.sites.here(call.backward != NO_BACKWARD)
-        call.channel, call.stack_id, call.from_cpp = channel, site.key[1], site.from_cpp
-        call.thread, call.splits_id = self._thread(), self._splits(signature, args)
-        call.state, call.finished_ns, call.followed = State.PENDING, 0, False
-        call.issued_ns = call.blocked_ns = time.time_ns()
-        call.index, call.awaited, call.overlap = next(self.indexes), Awaited.AT_ONCE, 0
-        self.exceptions.note_handled(call.index)
-        if signature.is_collective:
-            lane = channel.collectives
+        backward = current_backward_pass()
+        site = self.sites.at(sys._getframe(2).f_back, backward != NO_BACKWARD)
+        if (
+            THREAD_NOTE,
+            thread := get_ident(),
+        ) not in self.journal.notes.stored or not self.threads.named:
+            self._name_thread(thread)
+        index, exceptions = next(self.indexes), self.exceptions
+        if exceptions.last_handled or sys.exc_info()[1] is not None:
+            exceptions.note_handled(index)
+        lane = (
+            channel.collectives if signature.is_collective else channel.lane(signature.role, peer)
+        )
+        if channel.is_nccl:
             _settle_count(channel)
-        else:
-            lane = channel.lane(signature.role, peer)
+        lane.count = seq = lane.count + 1
+        now = time_ns()
+        call = LiveCall(index, seq, now, channel, lane, thread, site, splits_id, backward)
+        # `torch.distributed`'s own functions wait as soon as such a call is launched.
+        call.is_sync = is_sync and channel.on_host and site.in_c10d
         if channel.is_nccl and lane.latest is None:
             self.nccl.table_writers.add(call)
-        lane.count += 1
-        call.lane, call.seq = lane, lane.count
         call.issue = seal(
-            ISSUE.pack(
-                *(call.index, call.seq, call.issued_ns, numel_in, numel_out),
-                *(call.thread, call.stack_id, call.splits_id),
-                *(tag, channel.id, peer, signature.code, dtype, reduce_op),
+            pack_issue(
+                index,
+                seq,
+                now,
+                numel_in,
+                numel_out,
+                thread,
+                site.id,
+                splits_id,
+                tag,
+                channel.id,
+                peer,
+                signature.code,
+                dtype,
+                reduce_code,
             )
         )
         self.journal.add(call)
         return call
 
-    def launched(self, call: LiveCall, signature: Signature, result: Any) -> None:
+    def _measure(
+        self, group: Any, marker: Any, inputs: list[Any], outputs: list[Any]
+    ) -> tuple[Channel | None, int, int, int]:
+        numel_in = inputs[0].numel() if len(inputs) == 1 else sum(map(numel, inputs))
+        numel_out = numel_in if outputs is inputs else sum(map(numel, outputs))
+        dtype = DTYPE_CODES.get(marker.dtype, OTHER_DTYPE) if inputs or outputs else 0
+        return self.channels.find(group, marker), numel_in, numel_out, dtype
+
+    def returned_finished(self, call: LiveCall) -> None:
+        call.lane.latest = call
+        self.journal.close(call, State.FINISHED)
+
+    def launched(self, call: LiveCall, work: Any) -> None:
+        """From torch 2.8, a synchronous NCCL call has no work."""
         channel = call.channel
         previous, call.lane.latest = call.lane.latest, call
-        if not signature.returns_work:
-            self.journal.close(call, State.FINISHED)
+        if call.is_sync and work is not None:
+            self.waits.calls[address_of(work)] = call
             return
-        call.state, call.blocked_ns = State.UNKNOWN, 0
+        call.state, call.blocked_ns, call.is_sync = State.UNKNOWN, 0, False
         if channel.is_nccl:
             self.nccl.table_writers.discard(call)
-            if signature.is_collective:
+            if call.lane is channel.collectives:
                 # Only the backend knows whether the call was coalesced with others.
                 call.seq = _settle_count(channel)
         if not channel.on_host and _is_capturing():
@@ -104,8 +155,6 @@ class Recorder:
             return
         if channel.is_nccl:
             call.state = self.nccl.track(call)
-        # From torch 2.8, a synchronous NCCL call has no work.
-        work = Work.unbox(result[-1] if type(result) is tuple else result)
         if work is not None:
             self.waits.expect(call, work, previous)
         self.journal.slots.update(call)
@@ -116,7 +165,7 @@ class Recorder:
         if channel.is_nccl and lane is channel.collectives:
             rejected = _settle_count(channel) < call.seq
         else:
-            at_once = time.time_ns() - call.issued_ns < LONGEST_REJECTION_NS
+            at_once = time_ns() - call.issued_ns < LONGEST_REJECTION_NS
             rejected = at_once and not NETWORK.search(describe(error))
             if rejected:
                 lane.count -= 1
@@ -124,21 +173,22 @@ class Recorder:
             lane.latest = call
         self.journal.close(call, State.REJECTED if rejected else State.FAILED, error)
 
-    def _thread(self) -> int:
-        ident = threading.get_ident()
-        if not vars(self.threads) or (Note.THREAD, ident) not in self.journal.notes.stored:
-            self.journal.notes.put(Note.THREAD, ident, thread_name())
-            self.threads.named = True
-        return ident
+    def withdraw(self, call: LiveCall) -> None:
+        """It never reached the backend."""
+        self.nccl.table_writers.discard(call)
+        call.lane.count -= 1
+        self.journal.close(call, State.REJECTED)
+
+    def _name_thread(self, ident: int) -> None:
+        self.journal.notes.put(Note.THREAD, ident, thread_name())
+        self.threads.named = True
 
     def _splits(self, signature: Signature, args: tuple[Any, ...]) -> int:
         if signature.input_splits is not None and signature.output_splits is not None:
             splits = [args[signature.input_splits], args[signature.output_splits]]
-        elif signature.splits_by_tensor:
+        else:
             lists = (tensors_at(args, signature.inputs), tensors_at(args, signature.outputs))
             splits = [[tensor.numel() for tensor in tensors] for tensors in lists]
-        else:
-            return 0
         if not any(splits):
             return 0
         payload = encode(splits)
@@ -156,9 +206,3 @@ def _settle_count(channel: Channel) -> int:
 
 def _is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def _reduce_code(boxed: Any) -> int:
-    read = getattr(boxed, "op", None)  # absent in torch 2.6 and older
-    code = read() + 1 if read else 0
-    return code if code < len(REDUCE_OPS) else 0

@@ -10,6 +10,7 @@ import time
 from ncclwatch.capture import state
 from ncclwatch.capture.exceptions import traceback_of
 from ncclwatch.capture.guard import describe, safely
+from ncclwatch.capture.shortcuts import close_shortcuts
 from ncclwatch.capture.waits import callbacks, let_callbacks_finish
 from ncclwatch.trace.notes import Note
 
@@ -34,6 +35,7 @@ def _at_exit() -> None:
     safely(_note_end, getattr(sys, "last_value", None))
     if state.session is not None:
         safely(state.session.stop_monitor)
+    safely(close_shortcuts)
     let_callbacks_finish(GLOO_DEFAULT_TIMEOUT)
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ncclwatch.model.ops import OP_CODES, OPS, Role
 
 
@@ -28,8 +30,13 @@ class Signature:
         self.reduce_op = position("reduce_op")
         self.input_splits = position("input_split_sizes")
         self.output_splits = position("output_split_sizes")
-        self.splits_by_tensor = kernel == "alltoall_"
+        self.has_splits = self.input_splits is not None or kernel == "alltoall_"
+        self.async_op = position("async_op", "asyncOp")
         self.returns_work = bool(schema.returns)
+
+
+def signature_of(kernel: str) -> Signature:
+    return Signature(kernel, getattr(torch.ops.c10d, kernel).default._schema)
 
 
 def tensors_at(args: tuple[Any, ...], position: int | None) -> list[Any]:

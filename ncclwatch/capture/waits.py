@@ -14,6 +14,8 @@ from ncclwatch.model.ops import LONGEST_OVERLAP, Awaited, State
 
 # Unwrapped, because this module is loaded before any hook is in place.
 get_future = Work.get_future
+word_at, FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+FINISHED = State.FINISHED  # looking it up costs as much as a function call
 # The callbacks that a backend's thread still holds.
 callbacks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -24,7 +26,7 @@ def address_of(work: Any) -> int:
     The wrapper that the dispatcher shows us is not the one that the caller later waits on, unless
     we hold it, and with it the call's tensors.
     """
-    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
+    return word_at(id(work) + FIRST_FIELD).value
 
 
 def let_callbacks_finish(patience: float) -> None:
@@ -47,14 +49,14 @@ class Waits:
             known = list(self.calls.items())
             self.calls = dict(known[len(known) // 2 :])
         self.calls[address_of(work)] = call
-        call.awaited = Awaited.LATER if call.from_cpp else Awaited.NOT_YET
+        call.awaited = Awaited.LATER if call.site.from_cpp else Awaited.NOT_YET
         same_pass = previous is not None and previous.backward == call.backward != NO_BACKWARD
         if same_pass and previous is not None and previous.awaited == Awaited.LATER:
             previous.awaited = Awaited.WITH_NEXT
             self.journal.slots.update(previous)
         # Only for torch's own C++, which frees the GIL while it waits. A callback needs the GIL,
         # so it would deadlock an extension that does not.
-        if call.from_cpp and call.channel.on_host:
+        if call.site.from_cpp and call.channel.on_host:
             with suppress(RuntimeError):  # some of Gloo's calls have no future
                 self._follow(call, get_future(work))
 
@@ -62,6 +64,8 @@ class Waits:
         call = self.calls.get(address_of(work))
         if call is None or call.finished_ns:
             return None
+        if call.is_sync and not has_limit:
+            return call
         call.blocked_ns = time.time_ns()
         if has_limit and call.channel.on_host:
             call.awaited = Awaited.FOR_A_WHILE
@@ -77,7 +81,7 @@ class Waits:
 
     def returned(self, call: LiveCall) -> None:
         if call.channel.on_host:
-            self.journal.close(call, State.FINISHED)
+            self.journal.close(call, FINISHED)
         else:
             self._unblock(call)  # a device's wait only orders its streams
 
@@ -105,7 +109,7 @@ class Waits:
         let_callbacks_finish(patience=1.0)
 
     def _unblock(self, call: LiveCall) -> None:
-        call.blocked_ns = 0
+        call.blocked_ns, call.is_sync = 0, False
         self.journal.slots.update(call)
 
     def _follow(self, call: LiveCall, future: Any) -> None:

@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Work
 
 from ncclwatch.capture import state
 from ncclwatch.capture.dynamo import hidden_from_dynamo
-from ncclwatch.capture.guard import safely
+from ncclwatch.capture.guard import safely, stop_recording
 
 
 @contextmanager
@@ -19,8 +19,11 @@ def intercept_waits() -> Iterator[None]:
     # pybind11 tells these from a subclass's overrides by their names and by `self`. Under other
     # names, waiting for a `Work` subclass written in Python would recurse for ever.
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder = state.recorder
-        call = safely(recorder.waits.begin, self, bool(args or kwargs)) if recorder else None
+        recorder, call = state.recorder, None
+        try:
+            call = recorder.waits.begin(self, bool(args or kwargs)) if recorder else None
+        except Exception as error:
+            stop_recording(error)
         if recorder is None or call is None:
             return original_wait(self, *args, **kwargs)
         try:
@@ -28,7 +31,10 @@ def intercept_waits() -> Iterator[None]:
         except BaseException as error:
             safely(recorder.waits.raised, call, self, error, bool(args or kwargs))
             raise
-        safely(recorder.waits.returned, call)
+        try:
+            recorder.waits.returned(call)
+        except Exception as error:
+            stop_recording(error)
         return result
 
     def get_future(self: Any) -> Any:

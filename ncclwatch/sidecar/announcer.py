@@ -128,6 +128,13 @@ def _stack_of(verdict: Verdict, part: str) -> Stack:
 def _place(verdict: Verdict) -> Hashable:
     """Where the culprit's path leaves that of the waiters. What lies deeper varies by sample."""
     waiter, culprit = _stack_of(verdict, "waiter"), _stack_of(verdict, "culprit")
+    # A call's stack may lack the outer frames that a sample has.
+    functions = [frame[:2] for frame in culprit]
+    culprit = (
+        culprit[functions.index(waiter[0][:2]) :]
+        if waiter and waiter[0][:2] in functions
+        else culprit
+    )
     pairs = enumerate(zip(waiter, culprit, strict=False))
     fork = next((depth for depth, (one, other) in pairs if one != other), len(waiter))
     branch = [(frame.file, frame.function) for frame in culprit[fork : fork + 2]]

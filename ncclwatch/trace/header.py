@@ -1,8 +1,8 @@
 """The start of a trace file: what it is, how it is laid out, and the rank's pulse."""
 
 import struct
-import zlib
 from typing import NamedTuple
+from zlib import crc32
 
 from ncclwatch.model.errors import DamagedTraceError, NewerTraceError, NotATraceError
 
@@ -14,6 +14,7 @@ PULSE_OFFSET = 64
 LARGEST_FILE = 1 << 29
 
 CHECKSUM = struct.Struct("<I")
+pack_checksum = CHECKSUM.pack
 HEADER = struct.Struct("<8sIIIIq")
 PULSE = struct.Struct("<qqqqdI")
 PULSE_SIZE = PULSE.size + CHECKSUM.size
@@ -22,11 +23,11 @@ SEALED = 0x2144DF1C
 
 
 def seal(block: bytes) -> bytes:
-    return block + CHECKSUM.pack(zlib.crc32(block))
+    return block + pack_checksum(crc32(block))
 
 
 def is_sealed(block: bytes | memoryview) -> bool:
-    return zlib.crc32(block) == SEALED
+    return crc32(block) == SEALED
 
 
 class Header(NamedTuple):

@@ -35,6 +35,7 @@ SLOT = np.dtype(
         for name, code in (*ISSUE_FIELDS, ("issue_crc", "I"), *OUTCOME_FIELDS, ("outcome_crc", "I"))
     ]
 )
+pack_outcome = OUTCOME.pack
 OUTCOME_OFFSET = ISSUE.size + 4
 SEALED_SLOT = seal(bytes(ISSUE.size)) + seal(bytes(OUTCOME.size))
 
@@ -63,48 +64,51 @@ class SlotWriter:
         self.memory = memory
         self.owners: list[Any] = [None] * slots
         self.turns = count()
-        self.skips_left = 0
+        self.skips_left = self.updates = 0
 
     def append(self, entry: Entry) -> Any:
         """Write a whole record, and return the entry that it replaced, if any."""
-        slot = self._free_slot()
+        slot = next(self.turns) % len(self.owners)
+        if not slot or ((replaced := self.owners[slot]) is not None and replaced.must_stay):
+            slot = self._free_slot(slot)
         replaced, self.owners[slot] = self.owners[slot], entry
         entry.slot = slot
         start = HEADER_SIZE + slot * SLOT_SIZE
-        self.memory[start : start + SLOT_SIZE] = entry.issue + seal(OUTCOME.pack(*_outcome(entry)))
+        self.memory[start : start + SLOT_SIZE] = entry.issue + _outcome(entry)
         return replaced
 
     def update(self, entry: Entry) -> bool:
         """Rewrite the outcome. False if the ring has moved past this record."""
-        written = None
-        # Another thread may change the entry between our reading it and our writing.
-        while written != (outcome := _outcome(entry)):
-            block = seal(OUTCOME.pack(*outcome))
+        start = HEADER_SIZE + entry.slot * SLOT_SIZE
+        while True:
+            self.updates = turn = self.updates + 1
+            block = _outcome(entry)
             if self.owners[entry.slot] is not entry:
                 return False
-            start = HEADER_SIZE + entry.slot * SLOT_SIZE
             self.memory[start + OUTCOME_OFFSET : start + SLOT_SIZE] = block
-            written = outcome
-        return True
+            # Otherwise another thread came in between, and we may have overwritten its news.
+            if self.updates == turn:
+                return True
 
     def entries(self) -> Iterator[Any]:
         return (owner for owner in self.owners if owner is not None)
 
-    def _free_slot(self) -> int:
+    def _free_slot(self, slot: int) -> int:
         """The ring steps over records that must stay, so a busy group cannot evict a quiet one."""
         while True:
-            slot = next(self.turns) % len(self.owners)
             if slot == 0:
                 self.skips_left = len(self.owners) * 3 // 4
             owner = self.owners[slot]
             if owner is None or self.skips_left <= 0 or not owner.must_stay:
                 return slot
             self.skips_left -= 1
+            slot = next(self.turns) % len(self.owners)
 
 
-def _outcome(entry: Entry) -> tuple[int, ...]:
-    times = entry.blocked_ns, entry.finished_ns
-    return entry.index, entry.seq, *times, entry.state, entry.awaited, entry.overlap
+def _outcome(e: Entry) -> bytes:
+    return seal(
+        pack_outcome(e.index, e.seq, e.blocked_ns, e.finished_ns, e.state, e.awaited, e.overlap)
+    )
 
 
 def without_unused_slots(ring: bytes) -> bytes:

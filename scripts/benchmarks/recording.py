@@ -1,35 +1,38 @@
 """What a job pays: CPU for each collective, and the time to start."""
 
-import json
 import os
-import subprocess
 import sys
 import time
+from statistics import median
 
-CALLS, ROUNDS, DEPTH = 5000, 5, 60
-MODES = {"bare": "0", "recorder": "2000", "ncclwatch": "0"}  # with Flight Recorder's buffer size
+from benchmarks.tools import TORCHES, in_turns, take_turns
+
+CALLS, WARM_UP, ROUNDS, DEPTH = 500, 40, 200, 60
+MODES = ("bare", "recorder", "ncclwatch")
 
 
 def measure(_scratch):
-    runs = [{mode: _run(mode) for mode in MODES} for _ in range(3)]
-
-    def best(mode, figure):
-        return min(run[mode][figure] for run in runs)
-
-    ours, theirs = (best(mode, "call") - best("bare", "call") for mode in ("ncclwatch", "recorder"))
-    peer = f"Flight Recorder: {theirs * 1e6:.1f} µs, so {ours / theirs:.0f}x slower"
-    yield "CPU added to a collective", f"{ours * 1e6:.0f} µs", peer
-    yield "`import ncclwatch`", f"{best('ncclwatch', 'import') * 1e3:.0f} ms", ""
-    yield "`enable()`, with torch imported", f"{best('ncclwatch', 'enable') * 1e3:.0f} ms", ""
-
-
-def _run(mode):
-    environment = os.environ | {"TORCH_FR_BUFFER_SIZE": MODES[mode]}
-    command = [sys.executable, "-m", __name__, mode]
-    return json.loads(subprocess.check_output(command, env=environment))
+    for python in TORCHES:
+        starts, rounds = in_turns([python, "-m", __name__], MODES, WARM_UP + ROUNDS)
+        ours, theirs = (
+            median(one[mode] - one["bare"] for one in rounds[WARM_UP:])
+            for mode in ("ncclwatch", "recorder")
+        )
+        peer = f"Flight Recorder: {theirs * 1e6:.1f} µs, so {ours / theirs:.1f}x"
+        yield (
+            f"CPU added to a collective, torch {starts['bare']['torch']}",
+            f"{ours * 1e6:.1f} µs",
+            peer,
+        )
+    names = {"import": "`import ncclwatch`", "enable": "`enable()` in a rank, with torch imported"}
+    for figure, name in names.items():
+        yield name, f"{starts['ncclwatch'][figure] * 1e3:.0f} ms", ""
 
 
 def _job(mode):
+    os.environ.update(
+        RANK="0", WORLD_SIZE="2", TORCH_FR_BUFFER_SIZE=str(2000 * (mode == "recorder"))
+    )
     began = time.perf_counter()
     import ncclwatch
 
@@ -40,7 +43,7 @@ def _job(mode):
     began = time.perf_counter()
     if mode == "ncclwatch":
         ncclwatch.enable()
-    figures["enable"] = time.perf_counter() - began
+    figures |= {"enable": time.perf_counter() - began, "torch": torch.__version__.partition("+")[0]}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     # Made after the pinning, so that its threads share the one core.
@@ -54,9 +57,10 @@ def _job(mode):
             dist.all_reduce(tensor, group=group)
         return (time.process_time() - began) / CALLS
 
-    figures["call"] = min(seconds_per_call(DEPTH) for _ in range(ROUNDS))
+    take_turns(figures, lambda: seconds_per_call(DEPTH))
+    if mode == "ncclwatch":
+        assert ncclwatch.load().ranks[0].calls_issued == (WARM_UP + ROUNDS) * CALLS
     dist.destroy_process_group()
-    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ def error_in_our_hook():
 
     start()
     dist.all_reduce(ones())
-    CallSites.here = lambda *_: 1 / 0
+    CallSites.at = lambda *_: 1 / 0
     total = ones()
     for _ in range(3):
         dist.all_reduce(total)
@@ -173,12 +173,12 @@ def signal_handler_interrupts_our_hook():
 
     start()
     signal.signal(signal.SIGUSR1, preempt)
-    here, CallSites.here = CallSites.here, lambda *_: signal.raise_signal(signal.SIGUSR1)
+    here, CallSites.at = CallSites.at, lambda *_: signal.raise_signal(signal.SIGUSR1)
     try:
         dist.all_reduce(ones())
     except TimeoutError:
         report("reached the script")
-    CallSites.here = here
+    CallSites.at = here
     dist.all_reduce(ones())
 
 
