@@ -16,8 +16,8 @@ from ncclwatch.model.process import OWN_THREAD
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.notes import Note
 
-TICK_SECONDS = 0.2
-SLOW_TICK_NS = 900_000_000
+TICK_SECONDS = 0.25
+SLOW_TICK_NS, REFRESH_NS = 900_000_000, 5_000_000_000
 QUIET_BEFORE_STACKS_NS = 500_000_000
 
 
@@ -30,51 +30,56 @@ class Monitor:
     def __init__(self, recorder: Recorder, setup_log: SetupLog) -> None:
         self.recorder, self.setup_log, self.journal = recorder, setup_log, recorder.journal
         self.refreshed_ns = self.stacks_ns = 0
-        self.stopping = threading.Event()
+        self.is_stopping, self.shortest_timeout = False, 0.0
+        self.alarm = threading.Lock()  # much cheaper to wait on than an event
+        self.alarm.acquire()
         self.thread = threading.Thread(target=self._run, name=OWN_THREAD, daemon=True)
-        self.beat()
+        self._beat()
         self.thread.start()
 
     def stop(self) -> None:
-        self.stopping.set()
+        self.is_stopping = True
+        self.alarm.release()
         if self.thread.ident != threading.get_ident():
             self.thread.join(timeout=1.0)
 
     def _run(self) -> None:
         # Signals stay with the user's threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        while not self.stopping.wait(TICK_SECONDS):
+        while not self.alarm.acquire(timeout=TICK_SECONDS):
             safely(self._tick)
         safely(self.recorder.nccl.poll)
+        self.recorder.gil.restore()
 
     def _tick(self) -> None:
         now = time.time_ns()
         self.recorder.nccl.poll()
         notice_shutdown()
         deliver_verdict()
-        if now - self.refreshed_ns > SLOW_TICK_NS:
+        if now - self.journal.active_ns > QUIET_BEFORE_STACKS_NS:
+            self.recorder.gil.restore()  # a backward pass that failed has left it undone
+            if now - self.stacks_ns > SLOW_TICK_NS:
+                self.stacks_ns, self.refreshed_ns = now, 0
+                self._note_stacks()
+        if now - self.refreshed_ns > REFRESH_NS:
             self.refreshed_ns = now
             self.recorder.channels.refresh()
-        quiet = now - self.journal.active_ns > QUIET_BEFORE_STACKS_NS
-        if quiet and now - self.stacks_ns > SLOW_TICK_NS:
-            self.stacks_ns = now
-            self._note_stacks()
-        self.beat()
+            self.note_timeouts()
+        self._beat()
 
-    def beat(self) -> None:
-        setups = list(self.setup_log.open.values())
-        open_since = [int(setup["issued_at"] * 1e9) for setup in setups]
-        open_since.append(self.journal.oldest_open_ns())
-        notes = [*setups, *(channel.note for channel in self.recorder.channels.all())]
-        pulse = Pulse(
-            heartbeat_ns=time.time_ns(),
-            device_read_ns=self.recorder.nccl.read_ns,
-            active_ns=self.journal.active_ns,
-            oldest_open_ns=min(filter(None, open_since), default=0),
-            shortest_timeout=min(filter(None, (note["timeout"] for note in notes)), default=0.0),
-            paused=self.stopping.is_set() and state.recorder is None,
-        )
-        self.journal.beat(pulse)
+    def note_timeouts(self) -> None:
+        timeouts = (channel.note["timeout"] for channel in self.recorder.channels.all())
+        self.shortest_timeout = min(filter(None, timeouts), default=0.0)
+        self._beat()
+
+    def _beat(self) -> None:
+        opened_ns, timeout = self.journal.oldest_open_ns(), self.shortest_timeout
+        for setup in list(self.setup_log.open.values()):
+            opened_ns = min(filter(None, (opened_ns, int(setup["issued_at"] * 1e9))))
+            timeout = min(filter(None, (timeout, setup["timeout"])), default=0.0)
+        is_paused = self.is_stopping and state.recorder is None
+        times = time.time_ns(), self.recorder.nccl.read_ns, self.journal.active_ns, opened_ns
+        self.journal.beat(Pulse(*times, timeout, is_paused))
 
     def _note_stacks(self) -> None:
         known = {thread.ident: thread for thread in threading.enumerate()}

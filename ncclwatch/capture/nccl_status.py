@@ -66,6 +66,9 @@ class NcclStatus:
 
     def poll(self) -> None:
         now = time.time_ns()
+        if not self.queues:
+            self.read_ns = now
+            return
         for channel, queue in list(self.queues.items()):
             if not queue and channel.note["destroyed_at"]:
                 del self.queues[channel]

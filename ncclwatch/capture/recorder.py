@@ -12,6 +12,7 @@ import torch
 from ncclwatch.capture.call_sites import CallSites, thread_name
 from ncclwatch.capture.channels import Channel, Channels
 from ncclwatch.capture.exceptions import ExceptionLog
+from ncclwatch.capture.gil import GilHurry
 from ncclwatch.capture.guard import describe
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.capture.nccl_status import NcclStatus
@@ -48,6 +49,7 @@ class Recorder:
         self.waits = Waits(journal)
         self.nccl = NcclStatus(journal)
         self.exceptions = ExceptionLog(journal)
+        self.gil = GilHurry()
         self.threads = ThreadState()
 
     def issue(
@@ -142,6 +144,8 @@ class Recorder:
             self.waits.calls[address_of(work)] = call
             return
         call.state, call.blocked_ns, call.is_sync = State.UNKNOWN, 0, False
+        if call.backward != NO_BACKWARD and call.site.from_cpp:
+            self.gil.after_launch(call.issued_ns, time_ns())
         if channel.is_nccl:
             self.nccl.table_writers.discard(call)
             if call.lane is channel.collectives:

@@ -79,7 +79,7 @@ class Session:
         if self.monitor is not None:
             self.monitor.recorder.channels.match_world(late, timeout)
             # The rank may freeze before the next beat, and the sidecar needs its timeouts.
-            self.monitor.beat()
+            self.monitor.note_timeouts()
 
     def pause(self, reason: str) -> None:
         monitor, state.recorder = self.monitor, None

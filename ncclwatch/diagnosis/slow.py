@@ -26,7 +26,7 @@ LEAST_SECONDS = 0.25
 # In standard errors. A balanced job's noise, or a few long checkpoints, stay below it.
 LEAST_CONSISTENCY = 4.0
 FEWEST_SPIKES = 7
-# A device's progress is read five times a second, so hosts' clocks are aligned no better.
+# A device's progress is read four times a second, so hosts' clocks are aligned no better.
 LEAST_LATENESS = 0.25
 
 

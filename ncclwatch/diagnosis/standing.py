@@ -15,7 +15,7 @@ from ncclwatch.model.lanes import NO_ROWS, LaneKey, Rows, split_by_lane
 from ncclwatch.model.ops import State
 from ncclwatch.model.process import MAIN_THREAD, STOPPED_STATES
 
-# A rank takes a reading five times a second, unless it holds the GIL.
+# A rank takes a reading four times a second, unless it holds the GIL.
 STALE_AFTER_SECONDS = 1.0
 
 

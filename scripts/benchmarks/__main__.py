@@ -4,7 +4,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-PARTS = ("recording", "training", "hang", "logs", "views")
+PARTS = ("recording", "training", "hang", "analysis", "logs", "views")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")

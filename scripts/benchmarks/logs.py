@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.hang import TOOLS, seconds
+from benchmarks.tools import TOOLS, cost_of
 
 HANG = Path(__file__).parents[2] / "tests/logs/silent-rank0-hard-wrapped.log"
 OUTPUT = (
@@ -24,7 +24,7 @@ def measure(scratch):
             block = OUTPUT * (10**5 // len(OUTPUT)) + noise
             file.writelines([block] * (megabytes * 10**6 // len(block)))
             file.write(HANG.read_text())
-        ours = seconds([TOOLS / "ncclwatch", "analyze", log], "rank 0 held up")
-        theirs = seconds(["grep", "-cE", MESSAGES, log], "")
-        peer = f"`grep -cE`: {theirs:.2f} s, so {ours / theirs:.1f}x slower"
-        yield f"`analyze`, {what}", f"{ours:.1f} s", peer
+        ours = cost_of([TOOLS / "ncclwatch", "analyze", log], "rank 0 held up", runs=3)
+        theirs = cost_of(["grep", "-cE", MESSAGES, log], "", runs=3).seconds
+        peer = f"`grep -cE`: {theirs:.2f} s, so {ours.seconds / theirs:.1f}x slower"
+        yield f"`analyze`, {what}", str(ours), peer

@@ -1,6 +1,7 @@
 """A real training step: the share that recording takes, and its wait for the GIL in backward."""
 
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -55,7 +56,8 @@ class Meter:
         return self.spent + time.clock_gettime(self.clock), self.journal.latest_index
 
 
-def _job(wrapper, mode):
+def _job(wrapper, mode, store=None):
+    """Rank 0 starts rank 1, and gives it its turns. The busy thread needs the second core."""
     import torch
     import torch.distributed as dist
     from torch.distributed.fsdp import fully_shard
@@ -66,17 +68,26 @@ def _job(wrapper, mode):
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     if mode == "ncclwatch":
         ncclwatch.enable()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    rank, size, partner = int(store is not None), 1 if wrapper == "busy" else 2, None
+    store = store or f"file://{os.environ['NCCLWATCH_DIR']}-{os.getpid()}"
+    if rank < size - 1:
+        command = [sys.executable, "-m", __spec__.name, wrapper, mode, store]
+        partner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    dist.init_process_group("gloo", store, rank=rank, world_size=size)
     layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4)]
     model = torch.nn.Sequential(*layers)
     if wrapper == "FSDP2":
         for part in (*layers, model):
             fully_shard(part)
     else:
-        model = DistributedDataParallel(model, bucket_cap_mb=1.2)
+        model = DistributedDataParallel(
+            model, **{"bucket_cap_mb": 1.2} if wrapper == "busy" else {}
+        )
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
+        if partner:
+            os.write(partner.stdin.fileno(), b"\n")
         began, (spent, calls) = time.perf_counter(), meter.read()
         model(torch.randn(8, 128, 256)).square().mean().backward()
         optimizer.step()
@@ -97,6 +108,8 @@ def _job(wrapper, mode):
 
     meter = None if wrapper == "busy" else Meter()
     take_turns({}, step if meter else backward_beside_a_busy_thread)
+    if partner:
+        partner.communicate()
     dist.destroy_process_group()
 
 
