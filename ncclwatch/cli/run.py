@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ncclwatch.cli.child import end_like, run_transparently
+    from ncclwatch.trace.spool import Spool
 
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
@@ -39,6 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         print(printable(f"ncclwatch: cannot run {command[0]}: {error.strerror}"), file=sys.stderr)
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
+    # A scheduler or a container's end would kill the sidecar as soon as we return.
+    with suppress(OSError, KeyboardInterrupt):
+        for spool in Spool.on_this_node(options.spool_dir):
+            if any(launch in ring.path.name for ring in spool.rings()):
+                spool.let_sidecar_finish()
     # Where a launcher starts this command for each rank, one of a node is enough.
     if code and all(os.environ.get(name, "0") == "0" for name in LOCAL_RANK_VARIABLES):
         # On a thread, because the output folder may block.

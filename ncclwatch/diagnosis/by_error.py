@@ -42,7 +42,7 @@ def find_known_error(job: Job, failures: list[Failure]) -> Verdict | None:
     for text in _first_errors(job, failures):
         if (known := recognize(text)) and not known.is_own:
             summary = known.cause.partition(". ")[0].rstrip(".")
-            summary = summary if summary.startswith("Infini") else summary[0].lower() + summary[1:]
+            summary = summary[0].lower() + summary[1:]
             unowned = [_finding(error) for error in job.unowned if error.exception == text][:1]
             return Verdict(known.kind, [], "medium", summary, echo_findings(failures) or unowned)
     return None

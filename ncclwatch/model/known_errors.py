@@ -143,7 +143,7 @@ KNOWN_ERRORS = {
     "infiniband": KnownError(
         r"NET/IB ?: Got completion|ibv_\w+ failed|IBV_WC_\w+_ERR",
         "transport",
-        "InfiniBand reported an error. Status 12 means that the peer stopped answering.",
+        "The InfiniBand network reported an error. Status 12 means that the peer went silent.",
         "Check the links with `ibstat`, and that no rank died first. Raise NCCL_IB_TIMEOUT, or try"
         " NCCL_IB_DISABLE=1 to confirm.",
     ),

@@ -1,7 +1,6 @@
 """Find the runs behind a path: stored in folders, or still in this node's spools."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,7 +18,6 @@ from ncclwatch.trace.ring import RING_SUFFIX
 from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
 from ncclwatch.trace.spool import Spool
 
-FINAL_SAVE_PATIENCE = 3.0
 LIVE_VERDICT = "live-verdict.txt"
 FILES_TRIED, DEEPEST_COPY = 4, 3
 
@@ -123,18 +121,9 @@ def _spools_for(path: Path, spool_dir: Path | None) -> Iterator[tuple[Path, Spoo
         with suppress(FileNotFoundError):  # its sidecar has just saved and removed it
             folder = Path(os.path.realpath(spool.run_folder))
             if path in (folder, folder.parent):
-                _let_sidecar_finish(spool)
+                spool.let_sidecar_finish()
                 if spool.rings():
                     yield folder, spool
-
-
-def _let_sidecar_finish(spool: Spool) -> None:
-    """Right after a job ends, its sidecar is about to add how each rank died."""
-    deadline = time.monotonic() + FINAL_SAVE_PATIENCE
-    while time.monotonic() < deadline and spool.is_watched():
-        if any(ring.process_alive() for ring in spool.rings()):
-            return
-        time.sleep(0.01)
 
 
 def _trace_names(folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ from ncclwatch.trace.ring import RING_SUFFIX, RingFile
 
 SHARED_MEMORY, LOCAL_DISK = Path("/dev/shm"), Path("/tmp")
 ROOMY_SHARED_MEMORY = 1 << 29
-LOCK_PATIENCE_SECONDS = 5.0
+LOCK_PATIENCE_SECONDS, FINAL_SAVE_PATIENCE = 5.0, 3.0
 # Set by whoever wants the ranks sampled, and dropped by the sidecar once it has done so.
 SAMPLE_REQUEST = "sample-request"
 STORE_ADDRESS = "store"
@@ -163,3 +163,11 @@ class Spool:
             return not try_lock(descriptor, fcntl.LOCK_SH)
         finally:
             os.close(descriptor)
+
+    def let_sidecar_finish(self) -> None:
+        """Right after a job ends, its sidecar is about to add how each rank died, and save."""
+        deadline = time.monotonic() + FINAL_SAVE_PATIENCE
+        while time.monotonic() < deadline and self.is_watched():
+            if any(ring.process_alive() for ring in self.rings()):
+                return
+            time.sleep(0.01)

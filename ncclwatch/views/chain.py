@@ -4,7 +4,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ncclwatch.model.verdict import Waiting
-from ncclwatch.views.cast import Cast, Deed, Row
+from ncclwatch.views.cast import Cast, Row
+from ncclwatch.views.deeds import Deed, common_deed
 
 MOST_NODES, MOST_CULPRIT_NODES, DEEPEST = 8, 6, 3
 
@@ -52,7 +53,7 @@ class Chain:
 
     def _node(self, row: Row) -> Node:
         depth = min(map(self.depths.__getitem__, row.ranks))
-        return Node(row, depth, self.cast.deed_of(row), row.ranks[0] in self.cast.waiting)
+        return Node(row, depth, common_deed(self.cast, row), row.ranks[0] in self.cast.waiting)
 
     def _leads_on(self, waiter: int, holder: int) -> bool:
         """Merged victims also wait for each other, which would look like a cycle."""

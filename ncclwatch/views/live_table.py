@@ -13,7 +13,8 @@ from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Rank
 from ncclwatch.model.ops import State
 from ncclwatch.model.wording import duration, rank_ranges, sentence
-from ncclwatch.views.cast import Cast, Row, select, short_name, tail
+from ncclwatch.views.cast import Cast, Row, select
+from ncclwatch.views.deeds import common_deed, short_name, tail
 from ncclwatch.views.merged_stacks import merged_stacks
 from ncclwatch.views.palette import CULPRIT
 from ncclwatch.views.stacks import call_site
@@ -81,7 +82,7 @@ def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     where = f"{lead}{short_name(call)}" if call else ""
     where += "".join(f" at {step}" for step in call_site(call.stack, 1)[-1:]) if call else ""
     if rank.rank in cast.culprits:
-        state, where = "CULPRIT", str(cast.deed_of(row))
+        state, where = "CULPRIT", str(common_deed(cast, row))
     where += "".join(f" [{name}={value}]" for name, value in rank.labels_at(now).items())
     if rank.ending or rank.source != "trace":  # only traces have times that were measured
         return state, "", "", where

@@ -11,7 +11,8 @@ from ncclwatch.model.verdict import Verdict
 from ncclwatch.views.cast import Cast, Row
 from ncclwatch.views.stacks import call_site
 from ncclwatch.views.terminal import printable
-from ncclwatch.views.timeline import Style, Timeline, Track
+from ncclwatch.views.timeline import Timeline
+from ncclwatch.views.tracks import Style, Track
 
 # Perfetto gets slow to open beyond this, and a browser tab soon runs out of memory.
 MOST_CALLS, FEWEST_FOR_A_RANK = 200_000, 4

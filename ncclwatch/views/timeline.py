@@ -1,76 +1,20 @@
 """What a timeline shows, whether it is then drawn by matplotlib or in a browser."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ncclwatch.model.calls import Call, SetupCall
+from ncclwatch.model.calls import Call
 from ncclwatch.model.frames import telling_frame
 from ncclwatch.model.groups import Group
 from ncclwatch.model.job import NS, Rank
-from ncclwatch.model.lanes import Rows
 from ncclwatch.model.ops import State
-from ncclwatch.model.verdict import Finding
 from ncclwatch.model.wording import duration
-from ncclwatch.views.cast import Cast, Deed, Row, select
-
-CALLS_IN_FRAME, FEWEST_IN_FRAME, FURTHEST_CAUSE = 12, 3, 120
-# Of the width, for a wait that would otherwise squeeze the steps before it.
-WAIT_SHARE = 0.5
-SHORTEST_FRAME = 1e-3
-ENDS = ("issued_ns", "finished_ns")
-LAST_CALL, LATE_CALL, UNEQUAL_CALLS = "the last call", "the last late call", "the calls that differ"
-SPAN = np.dtype([("row", "i8"), ("start", "f8"), ("blocked", "f8"), ("end", "f8"), ("style", "u1")])
-Spans = NDArray[np.void]
-
-
-class Style(IntEnum):
-    FINISHED = 0
-    UNFINISHED = 1
-    BLAMED = 2
-
-
-class Mark(NamedTuple):
-    at: float
-    kind: str  # sample, label, cause or end
-    text: str
-
-
-@dataclass
-class Track:
-    """One row. A folded row shows its first rank. Times are seconds from the timeline's zero.
-
-    A span is in flight from `start`, and keeps its caller waiting from `blocked`. Its `row` is
-    that of the rank's records, or -1 - n for its set-up call n.
-    """
-
-    row: Row
-    rank: Rank | None
-    spans: Spans
-    alive: tuple[float, float]
-    gaps: list[tuple[float, float]]  # in which a culprit kept the others waiting
-    marks: list[Mark]
-    caption: Deed | None
-
-    def call(self, row: int) -> Call | SetupCall:
-        assert self.rank is not None
-        return self.rank.call(row) if row >= 0 else self.rank.setup_calls[-1 - row]
-
-
-class Frame(NamedTuple):
-    start: float
-    end: float
-    knee: float | None = None  # from here on, time is compressed
-
-    @property
-    def compression(self) -> float:
-        if self.knee is None:
-            return 1.0
-        return (self.end - self.knee) / (self.knee - self.start) * (1 - WAIT_SHARE) / WAIT_SHARE
+from ncclwatch.views.cast import Cast, Row, select
+from ncclwatch.views.deeds import Deed, common_deed
+from ncclwatch.views.framing import frame_of, has_durations, is_timed, late_rows, zero_of
+from ncclwatch.views.tracks import SPAN, Mark, Spans, Style, Track
 
 
 class Timeline:
@@ -82,35 +26,16 @@ class Timeline:
         chosen = select(cast.job, ranks)
         if self.groups is not None and ranks is None:
             chosen = sorted({rank for one in self.groups for rank in one.members})
-        self.is_timed = any(rank.source in ("trace", "dump") for rank in job.ranks.values())
-        self.has_durations = any(rank.source in ("trace", "log") for rank in job.ranks.values())
-        self.zero, self.zero_is = self._zero()
+        self.is_timed, self.has_durations = is_timed(job), has_durations(job)
+        self.zero, self.zero_is = zero_of(cast)
         rows = cast.fold(chosen, cast.position, cast.last_place)
         self.tracks = [self.track(row) for row in rows]
-        self.frame = self._frame()
-
-    def _zero(self) -> tuple[float, str]:
-        cast = self.cast
-        if began := [w.began_at for w in cast.situation.waiting if w.began_at is not None]:
-            return min(began), "the start of the wait"
-        calls = (f.call for f in cast.verdict.evidence if isinstance(f.call, Call))
-        if cast.verdict.kind == "mismatch" and (call := next(calls, None)):
-            return call.issued_at - cast.offset(call.rank), UNEQUAL_CALLS
-        for number in sorted(cast.culprits)[:1] if cast.verdict.kind == "slow" else ():
-            rank = cast.job.ranks[number]
-            for row in _late_rows(rank, cast.findings[number])[-1:]:
-                return rank.columns["issued_ns"][row] / NS - cast.offset(number), LATE_CALL
-        failed = (n for n in cast.culprits if n in cast.job.ranks)
-        ends = [e.at - cast.offset(n) for n in failed if (e := cast.job.ranks[n].ending)]
-        if ends and cast.verdict.kind != "slow":
-            return min(ends), "the failure"
-        latest = (_last_call_at(rank) - cast.offset(n) for n, rank in cast.job.ranks.items())
-        return max(latest, default=0.0), LAST_CALL
+        self.frame = frame_of(cast, self.tracks, self.zero, self.zero_is)
 
     def track(self, row: Row, most_calls: int | None = None) -> Track:
         """With a limit, it has the calls nearest to the incident."""
         cast, number = self.cast, row.ranks[0]
-        deed, rank = cast.deed_of(row), cast.job.ranks.get(number)
+        deed, rank = common_deed(cast, row), cast.job.ranks.get(number)
         if rank is None:
             return Track(row, None, np.zeros(0, SPAN), (0.0, 0.0), [], [], deed)
         zero = self.zero + cast.offset(number)
@@ -168,7 +93,7 @@ class Timeline:
         finding = self.cast.findings.get(rank.rank)
         if self.cast.verdict.kind == "slow" and finding:
             calls = spans[spans["row"] >= 0]
-            after = np.flatnonzero(np.isin(calls["row"][1:], _late_rows(rank, finding)))
+            after = np.flatnonzero(np.isin(calls["row"][1:], late_rows(rank, finding)))
             return list(zip(calls["end"][after], calls["start"][after + 1], strict=True))
         if Style.BLAMED in spans["style"]:
             return []
@@ -197,42 +122,6 @@ class Timeline:
             marks.append(Mark(rank.ending.at - zero, "end", rank.ending.describe()))
         return sorted(marks)
 
-    def _frame(self) -> Frame:
-        """The last steps before the incident, and the wait that followed."""
-        tracks = [track for track in self.tracks if len(track.spans)]
-        starts = [track.spans["start"][track.spans["row"] >= 0] for track in tracks]
-        lead = max(float(np.median([_lead(-own[::-1]) for own in starts] or [0])), SHORTEST_FRAME)
-        for track in tracks:
-            for mark in track.marks:
-                is_near = np.count_nonzero(track.spans["start"] > mark.at) <= FURTHEST_CAUSE
-                lead = max(lead, -1.1 * mark.at) if mark.kind == "cause" and is_near else lead
-        if self.zero_is in (LAST_CALL, LATE_CALL):
-            return Frame(-lead, 0.03 * lead)
-        if self.zero_is == UNEQUAL_CALLS:
-            return Frame(-lead, max(lead / 2, *map(_lead, starts)))
-        waits = self.cast.situation.waiting
-        end = max((w.began_at + w.seconds - self.zero for w in waits if w.began_at), default=0.0)
-        has_steps = self.is_timed and any((own < 0).any() for own in starts)
-        if end > 0 and not has_steps and (self.has_durations or not self.is_timed):
-            return Frame(-0.04 * end, end)  # there are no earlier steps to make room for
-        unfinished = (track.spans["start"][track.spans["style"] > 0] for track in tracks)
-        arrived = max((float(own[0]) for own in unfinished if len(own)), default=0.0)
-        knee = max(0.12 * lead, 1.1 * arrived if arrived < max(2 * lead, end / 100) else 0.0)
-        lead = max(lead, knee / 4)
-        return (
-            Frame(-lead, end, knee) if end > 2 * knee + 1.5 * lead else Frame(-lead, max(end, knee))
-        )
-
-
-def _late_rows(rank: Rank, finding: Finding) -> Rows:
-    """A slow rank's calls at the finding's site, less any that it was clearly sooner to reach."""
-    records = rank.columns
-    sites = [site for site, stack in rank.stacks.items() if stack == finding.stack]
-    rows = np.flatnonzero(np.isin(records["stack"][1:], sites)) + 1
-    took = records["issued_ns"][rows] - np.maximum(*(records[n][rows - 1] for n in ENDS))
-    low, high = np.quantile(took, (0.1, 0.9)) if len(rows) else (0, 0)
-    return rows[took > (low + high) / 2] if high > 1.2 * low else rows
-
 
 def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
     issued_ns = rank.columns["issued_ns"]
@@ -240,19 +129,6 @@ def _nearest(rank: Rank, zero: float, count: int | None) -> slice:
         return slice(0, len(issued_ns))
     stop = min(int(np.count_nonzero(issued_ns <= int(zero * NS))) + count // 4 + 1, len(issued_ns))
     return slice(max(stop - count, 0), max(stop, count))
-
-
-def _lead(distances: NDArray[np.float64]) -> float:
-    """How far from zero its next few calls reach, less any pause that would dwarf them."""
-    ages = distances[distances > 0][:CALLS_IN_FRAME]
-    dwarfing = np.flatnonzero(ages[FEWEST_IN_FRAME:] > 10 * ages[FEWEST_IN_FRAME - 1 : -1])
-    kept = ages[: FEWEST_IN_FRAME + dwarfing[0]] if len(dwarfing) else ages
-    return 1.05 * float(kept[-1]) if len(kept) else 0.0
-
-
-def _last_call_at(rank: Rank) -> float:
-    latest_ns = max(rank.columns[name].max(initial=0) for name in ENDS)
-    return float(latest_ns / NS or rank.observed_at)
 
 
 def _in_groups(rank: Rank, groups: Collection[Group | None]) -> NDArray[np.bool_]:

@@ -16,6 +16,7 @@ from ncclwatch.model.wording import counted, duration, rank_ranges, sentence
 from ncclwatch.views import palette
 from ncclwatch.views.cast import Cast
 from ncclwatch.views.chain import Chain
+from ncclwatch.views.deeds import deed_of
 from ncclwatch.views.html.timeline_data import timeline_data
 from ncclwatch.views.merged_stacks import merged_stacks, stack_of
 from ncclwatch.views.stacks import steps_of
@@ -94,7 +95,7 @@ def _rank_lines(cast: Cast) -> Iterator[RankLine]:
     """In a large job, neighbours on one host that stand alike share a line."""
 
     def line(number: int) -> RankLine:
-        rank, role, deed = cast.job.ranks.get(number), cast.role(number), cast.deed(number)
+        rank, role, deed = cast.job.ranks.get(number), cast.role(number), deed_of(cast, number)
         known = (rank.host, rank.pid or None) if rank else ("", None)
         return RankLine(
             [number], *known, role, str(deed)[:160], rank.calls_issued if rank else None

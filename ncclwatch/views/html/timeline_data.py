@@ -5,9 +5,11 @@ import math
 from typing import Any
 
 from ncclwatch.model.calls import Call, describe_call
+from ncclwatch.views.framing import WAIT_SHARE
 from ncclwatch.views.stacks import call_site
 from ncclwatch.views.terminal import printable
-from ncclwatch.views.timeline import WAIT_SHARE, Timeline, Track
+from ncclwatch.views.timeline import Timeline
+from ncclwatch.views.tracks import Track
 
 MOST_CALLS, MOST_BYTES, LONGEST_TEXT = 24_000, 2_500_000, 240
 

@@ -9,6 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 from ncclwatch.model.groups import Group
 from ncclwatch.views.alignment import COLUMNS, Cell, Content, Grid
 from ncclwatch.views.cast import Cast
+from ncclwatch.views.deeds import common_deed
 from ncclwatch.views.palette import CULPRIT, DIFFERENT, FAINT, INK, UNFINISHED, WORKING
 from ncclwatch.views.plots import canvas
 
@@ -60,7 +61,7 @@ def alignment(
             color = "white" if look in ("unfinished", "culprit") else INK
             text = _text(cell, [content for content in others if content])
             ax.text(seq, y, text, ha="center", va="center", size=7, color=color)
-        canvas.write_beside(ax, y, row, cast.deed_of(row).lines(canvas.LONGEST_REMARK))
+        canvas.write_beside(ax, y, row, common_deed(cast, row).lines(canvas.LONGEST_REMARK))
     canvas.set_legend(ax, {name: legend[name] for name in LOOKS if name in legend})
     return ax
 

@@ -13,9 +13,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ncclwatch.model.groups import Group
 from ncclwatch.views.cast import Cast
+from ncclwatch.views.framing import Frame
 from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WAITED, WORKING
 from ncclwatch.views.plots import canvas
-from ncclwatch.views.timeline import Frame, Mark, Style, Timeline, Track
+from ncclwatch.views.timeline import Timeline
+from ncclwatch.views.tracks import Mark, Style, Track
 
 INCHES_PER_ROW, BAR, TICK_CHARACTERS = 0.42, 0.5, 11
 LONGEST_LABEL = 30
