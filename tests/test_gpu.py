@@ -12,6 +12,7 @@ import ncclwatch
 from ncclwatch.model.ops import State
 from tests.harness import REPOSITORY, findings, functions, sidecars_under, torchrun_command, until
 from tests.jobs import nccl
+from tests.jobs.common import TORCH
 
 HAS_NCCL = torch.cuda.is_available() and dist.is_nccl_available()
 ON_NCCL = [pytest.mark.gpu, pytest.mark.skipif(not HAS_NCCL, reason="needs a GPU and NCCL")]
@@ -48,8 +49,7 @@ def play(scenario, folder, until_it_says=None):
 
 def has_classic_nccl():
     c10d = torch._C._distributed_c10d
-    is_new = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 15)
-    return hasattr(c10d, "_dump_nccl_trace_json") and not is_new
+    return hasattr(c10d, "_dump_nccl_trace_json") and TORCH < (2, 15)
 
 
 @on_nccl

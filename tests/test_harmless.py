@@ -8,7 +8,16 @@ from tests.jobs import harmless
 
 
 @pytest.mark.parametrize(
-    "program", ["weights", "graph_breaks", "lifetimes", "errors", "python_work"]
+    "program",
+    [
+        "weights",
+        "graph_breaks",
+        "lifetimes",
+        "errors",
+        "python_work",
+        "python_group",
+        "busy_thread",
+    ],
 )
 def test_the_script_observes_no_difference(launch, program):
     bare = launch(harmless.observe, program, False)

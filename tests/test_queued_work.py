@@ -1,10 +1,18 @@
 """The NCCL path, with Gloo standing in for NCCL. `test_gpu.py` has the real thing."""
 
 import pytest
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
 
 from ncclwatch.model.ops import State
 from tests.harness import findings, functions, until
 from tests.jobs import queued
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(c10d, "_dump_fr_trace_json")
+    or hasattr(distributed_c10d, "_maybe_attach_flight_recorder"),
+    reason="Gloo keeps the classic NCCL backend's counters only in torch 2.8 to 2.14",
+)
 
 
 def states(job):
@@ -38,8 +46,9 @@ def test_a_host_blocked_in_item_is_a_waiter(launch, status, state, confidence):
 def test_work_that_nobody_waited_for_is_no_hang(launch, status, state):
     job = launch(queued.idle_after_unwaited_work, status)
     until_sampled_for_idling(job)
-    assert states(job) == [state] * 4
-    assert (job.analyze().kind, job.messages) == ("healthy", [])
+    assert (job.analyze().kind, states(job)) == ("healthy", [state] * 4)
+    warnings = ["hides NCCL's progress" in message for message in job.messages]
+    assert warnings == [True] * (status == "absent")
 
 
 def test_the_counters_are_not_trusted_once_sends_share_them(launch):

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from ncclwatch.capture import nccl_status
 from ncclwatch.model.frames import own_frames
 from ncclwatch.model.ops import State
 from ncclwatch.trace.ring import NOTE_AREA_SIZE
@@ -116,3 +117,21 @@ def test_memory_and_disk_stay_bounded(launch):
     assert "churn" in functions(oldest.stack)
     assert [call.input_splits for call in rest] == [(n,) for n in range(5746, 6001)]
     assert all(call.stack for call in rest)
+
+
+def test_the_new_nccl_backend_is_not_taken_for_the_classic_one(monkeypatch):
+    classic, new = (type(name, (), {"uid": 7}) for name in ("Classic", "New"))
+    monkeypatch.setattr(nccl_status.c10d, "ProcessGroupNCCL2", new, raising=False)
+    for alias, key in ((classic, "7"), (new, None)):
+        monkeypatch.setattr(nccl_status.c10d, "ProcessGroupNCCL", alias, raising=False)
+        assert nccl_status.nccl_status_key(alias()) == key
+
+
+def test_calls_around_the_kernel_are_recorded_alike(launch):
+    job = launch(recorded.beside_another_hook).finish()
+    calls = [
+        (c.op, c.reduce_op, c.peer) for c in job.load().ranks[0].calls if c.state is State.FINISHED
+    ]
+    maximum = "max" if job.result(0) else None
+    assert calls == [("all_reduce", maximum, None), ("broadcast", None, 1)] * 2
+    assert (job.analyze().kind, job.messages) == ("healthy", [])

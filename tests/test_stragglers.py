@@ -78,6 +78,7 @@ def test_rank_stopped_inside_the_call(launch):
 def test_a_busy_group_cannot_evict_a_quiet_one(launch):
     job = launch(hangs.hang_on_quiet_group, ranks=3)
     job.wait_for_log("Full report")
+    until(lambda: "sleep_for_ever" in str(job.analyze()))  # the busy group may still be at work
     assert "finished #2" in assert_blames(job.analyze(), 1, "sleep_for_ever").text
     straggler = job.load().ranks[1]
     assert (len(straggler.records), straggler.calls_issued) == (64, 502)

@@ -1,11 +1,16 @@
 """Note how the script ended. How the process ended is for the sidecar to see."""
 
 import atexit
+import functools
+import inspect
 import multiprocessing.util
 import os
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable
+from typing import Any
 
 from ncclwatch.capture import state
 from ncclwatch.capture.exceptions import traceback_of
@@ -15,14 +20,31 @@ from ncclwatch.capture.waits import callbacks, let_callbacks_finish
 from ncclwatch.trace.notes import Note
 
 GLOO_DEFAULT_TIMEOUT = 1800.0
+# The functions that format a worker's exception as their last act.
+WORKER_ENDS = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
 
 
 def watch_script_end() -> None:
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if multiprocessing.parent_process() is not None:
-        # A forked worker never runs `atexit`, and no worker shows it the exception.
+        # A forked worker may never run `atexit`, and no worker shows it the exception.
         multiprocessing.util.Finalize(None, safely, (_note_worker_end,), exitpriority=100)
+        for name in ("format_exc", "print_exc"):
+            setattr(traceback, name, _noting_the_end(inspect.unwrap(getattr(traceback, name))))
+
+
+def _noting_the_end(function: Callable[..., Any]) -> Callable[..., Any]:
+    """From Python 3.12.4, a worker's exception is dropped before any exit handler runs."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        if (caller.f_globals.get("__name__"), caller.f_code.co_name) in WORKER_ENDS:
+            safely(_note_end, sys.exc_info()[1])
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def notice_shutdown() -> None:
@@ -41,8 +63,7 @@ def _at_exit() -> None:
 
 def _note_worker_end() -> None:
     error = sys.exc_info()[1]
-    # `torch.multiprocessing.spawn` turns an exception into `sys.exit(1)`.
-    _note_end(error.__context__ if isinstance(error, SystemExit) else error)
+    _note_end(None if isinstance(error, SystemExit) else error)
 
 
 def _note_end(error: BaseException | None) -> None:

@@ -10,6 +10,8 @@ import torch.distributed as dist
 import ncclwatch
 
 STALL_SECONDS = 1.5
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+HAS_REDUCE_OPS = TORCH > (2, 6)
 
 
 def init(timeout=300, backend="gloo"):

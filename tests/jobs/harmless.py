@@ -3,10 +3,12 @@
 import atexit
 import gc
 import hashlib
+import itertools
 import os
 import random
 import signal
 import sys
+import threading
 import time
 import warnings
 import weakref
@@ -124,6 +126,28 @@ def errors():
             seen.append(repr(error))
     assert len(seen) == 4
     return seen
+
+
+def busy_thread():
+    done, interval = [], sys.getswitchinterval()
+    (busy := threading.Thread(target=lambda: any(bool(done) for _ in itertools.count()))).start()
+    model = DistributedDataParallel(network(), bucket_cap_mb=0.001)
+    train(model)
+    done.append(True)
+    busy.join()
+    return digest(model), sys.getswitchinterval() == interval
+
+
+def python_group():
+    """pybind11 must still tell our wrappers from a subclass's own methods."""
+
+    class Plain(dist.ProcessGroup):
+        pass
+
+    try:
+        Plain(0, 1).allreduce([ones()], dist.AllreduceOptions())
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
 
 
 def python_work():

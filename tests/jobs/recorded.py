@@ -14,7 +14,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import ncclwatch
-from tests.jobs.common import backend_count, hold_until, init, my_rank, ones, report, start
+from tests.jobs.common import (
+    HAS_REDUCE_OPS,
+    backend_count,
+    hold_until,
+    init,
+    my_rank,
+    ones,
+    report,
+    start,
+)
 
 
 def every_op():
@@ -188,3 +197,18 @@ def churn(rounds):
             blocks = tracemalloc.take_snapshot().filter_traces(ours).traces
             usage.append(sum(block.size for block in blocks))
     report(usage)
+
+
+def beside_another_hook():
+    """The user's own pre-hook makes a tensor, which needs the key that our shortcut hides."""
+    start()
+    for with_hook in (False, True):
+        if with_hook and hasattr(dist.group.WORLD, "register_pre_hook"):
+            dist.group.WORLD.register_pre_hook(1, lambda _: ones())
+        data = ones() * my_rank()
+        dist.all_reduce(data, dist.ReduceOp.MAX)
+        dist.broadcast(data, 1)
+        assert data.tolist() == [1] * 4
+    if hasattr(dist.group.WORLD, "register_pre_hook"):
+        dist.group.WORLD.unregister_pre_hook(1)
+    report(HAS_REDUCE_OPS)
