@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ncclwatch.diagnosis.components import dead_ends, reachable
+from ncclwatch.diagnosis.engine import Case
 from ncclwatch.model.ops import State
 from ncclwatch.model.process import Ending
+from ncclwatch.sidecar.nodes import rounds
 from tests.harness import findings
 from tests.synthetic import Script, stack_at
 
@@ -219,3 +221,12 @@ def test_without_a_progress_signal_the_hardware_is_never_blamed():
     script = Script(3, "nccl")
     script.together("all_reduce", script.world, 10, state=State.UNKNOWN)
     assert answer(script) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("seen_at", "is_one_moment"), [(60, False), (99, True)])
+def test_summaries_of_different_moments_prove_no_cycle(seen_at, is_one_moment):
+    script = Script(2).warm_up()
+    script[0].call("recv", script.world, 10, peer=1)
+    script[1].call("recv", script.world, 65, peer=0)
+    script[0].fields |= dict.fromkeys(("observed_at", "heartbeat_at"), script[0].clock(seen_at))
+    assert rounds._is_one_moment(Case(script.job())) == is_one_moment

@@ -65,3 +65,7 @@ def test_no_secret_is_stored(launch):
     stored = repr([decode(note) for snapshot in snapshots for note in snapshot.notes.values()])
     assert "keeps_secrets" in stored
     assert "hunter2" not in stored
+
+
+def test_a_group_that_is_never_destroyed_does_not_crash_the_exit(launch):
+    assert "Exception ignored" not in launch(harmless.ends_after_an_unusual_tensor).finish().log

@@ -118,3 +118,12 @@ def test_a_cut_link_is_transport(cluster, tmp_path, shared):
         job.wait_for_log("(transport" if shared else "(unknown)")
     verdict = gathered(jobs, tmp_path)
     assert (verdict.kind, verdict.culprits) == ("transport", []), verdict
+
+
+def test_a_stall_that_ends_in_mid_round_does_not_block_the_next(cluster):
+    jobs = cluster.start(nodes.stalls_unheard_then_deadlocks, shared=True)
+    cluster.release()
+    until(lambda: list(jobs[0].output.glob("*/.exchange/summaries-1")))
+    cluster.release("resume")
+    for job in jobs:
+        job.wait_for_log("(deadlock")

@@ -11,6 +11,7 @@ from ncclwatch.model.ops import State
 from ncclwatch.trace.ring import NOTE_AREA_SIZE
 from tests.harness import functions, until
 from tests.jobs import recorded
+from tests.jobs.common import HAS_REDUCE_OPS, TORCH
 
 
 def test_every_field_of_every_op(launch):
@@ -30,7 +31,8 @@ def test_every_field_of_every_op(launch):
         ("send", 2, 8, 8, "float32", 2, 0),
         ("broadcast", 1, 4, 4, "float32", 2, None),
     ]
-    assert [call.reduce_op for call in calls[:3]] == ["max", None, "sum"]
+    reduce_ops = ["max", None, "sum"] if HAS_REDUCE_OPS else [None] * 3
+    assert [call.reduce_op for call in calls[:3]] == reduce_ops
     assert (calls[6].input_splits, calls[6].output_splits) == ((1, 2, 3), (2, 2, 2))
     assert [(c.peer, c.tag) for c in job.ranks[2].calls if c.op == "recv"] == [(1, 9), (None, 0)]
     for call in calls:
@@ -57,6 +59,8 @@ def test_every_field_of_every_op(launch):
     ],
 )
 def test_records_equal_the_backends_own_count(launch, workload):
+    if TORCH < (2, 8) and workload in ("fsdp2", "fake_and_meta"):
+        pytest.skip("this torch cannot run it on a CPU")
     job = launch(recorded.counted, workload).finish()
     for number, rank in job.load().ranks.items():
         count = job.result(number)
@@ -100,7 +104,7 @@ def test_a_timeout_changed_later_is_followed(launch):
 def test_each_backend_of_a_group_counts_for_itself(launch):
     rank = launch(recorded.two_backends).finish().load().ranks[0]
     groups = [(m.group.name, m.group.backend) for m in rank.memberships.values()]
-    assert sorted(groups) == [("0", "fake"), ("0", "gloo")]
+    assert sorted(groups) == sorted([("0", "fake" if TORCH > (2, 4) else "unknown"), ("0", "gloo")])
     assert [call.group.backend for call in rank.calls] == ["gloo"]
 
 
@@ -132,6 +136,6 @@ def test_calls_around_the_kernel_are_recorded_alike(launch):
     calls = [
         (c.op, c.reduce_op, c.peer) for c in job.load().ranks[0].calls if c.state is State.FINISHED
     ]
-    maximum = "max" if job.result(0) else None
+    maximum = "max" if HAS_REDUCE_OPS else None
     assert calls == [("all_reduce", maximum, None), ("broadcast", None, 1)] * 2
     assert (job.analyze().kind, job.messages) == ("healthy", [])

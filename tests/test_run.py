@@ -68,6 +68,14 @@ def test_each_signal_reaches_the_command_once():
         assert process.wait() == len(sent)
 
 
+def test_a_command_in_a_process_group_of_its_own_still_gets_ctrl_c():
+    command = [*RUN, "setsid", "sh", "-c", "echo; exec sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(PATIENCE_SECONDS) == -signal.SIGINT
+
+
 def test_killing_it_leaves_nothing_running():
     with subprocess.Popen(
         [*RUN, "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE

@@ -51,4 +51,5 @@ for line in sys.stdin:
         launch(request)
         module = importlib.import_module(request["module"])
         getattr(module, request["function"])(*request["args"])
+        importlib.import_module("tests.jobs.common").let_gloo_settle()
         break

@@ -81,10 +81,8 @@ def intercept_swallowed_errors() -> Iterator[None]:
         setattr(owner, name, hook)
     logger = logging.getLogger("concurrent.futures")
     logger.addFilter(_see_callback_error)
-    try:
-        yield
-    finally:
-        logger.removeFilter(_see_callback_error)
-        for owner, name, original, hook in hooks:
-            if getattr(owner, name) is hook:
-                setattr(owner, name, original)
+    yield
+    logger.removeFilter(_see_callback_error)
+    for owner, name, original, hook in hooks:
+        if getattr(owner, name) is hook:
+            setattr(owner, name, original)

@@ -21,18 +21,16 @@ BELOW_US = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSele
 @contextmanager
 def intercept_collectives() -> Iterator[None]:
     library = torch.library.Library("c10d", "IMPL")
-    try:
-        for qualified_name in torch._C._dispatch_get_all_op_names():
-            namespace, _, name = qualified_name.partition("::")
-            if namespace != "c10d" or "." in name:
-                continue
-            operator = getattr(torch.ops.c10d, name).default
-            if any(argument.name == "process_group" for argument in operator._schema.arguments):
-                kernel = _kernel(operator, signature_of(name))
-                library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+    for qualified_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified_name.partition("::")
+        if namespace != "c10d" or "." in name:
+            continue
+        operator = getattr(torch.ops.c10d, name).default
+        if any(argument.name == "process_group" for argument in operator._schema.arguments):
+            kernel = _kernel(operator, signature_of(name))
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    yield
+    library._destroy()
 
 
 def _kernel(operator: Any, signature: Signature) -> Callable[..., Any]:

@@ -10,10 +10,10 @@ from ncclwatch.capture.work_hooks import intercept_waits
 
 
 def install_rank_hooks() -> None:
+    """None of them has a `finally` block, which Python would run as it shuts down."""
     if state.rank_hooks is None:
-        with ExitStack() as hooks:
-            hooks.enter_context(intercept_collectives())
-            hooks.enter_context(intercept_methods())
-            hooks.enter_context(intercept_waits())
-            hooks.enter_context(intercept_swallowed_errors())
-            state.rank_hooks = hooks.pop_all()
+        hooks = state.rank_hooks = ExitStack()
+        hooks.enter_context(intercept_collectives())
+        hooks.enter_context(intercept_methods())
+        hooks.enter_context(intercept_waits())
+        hooks.enter_context(intercept_swallowed_errors())

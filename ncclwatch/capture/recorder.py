@@ -16,8 +16,9 @@ from ncclwatch.capture.gil import GilHurry
 from ncclwatch.capture.guard import describe
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.capture.nccl_status import NcclStatus
+from ncclwatch.capture.shortcuts import close_shortcuts
 from ncclwatch.capture.signatures import Signature, tensors_at
-from ncclwatch.capture.waits import Waits, address_of
+from ncclwatch.capture.waits import Waits, address_of, let_callbacks_finish
 from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, State
 from ncclwatch.model.symptoms import NETWORK
 from ncclwatch.trace.header import seal
@@ -176,6 +177,12 @@ class Recorder:
         if not rejected:
             lane.latest = call
         self.journal.close(call, State.REJECTED if rejected else State.FAILED, error)
+
+    def before_teardown(self, group: Any) -> None:
+        self.exceptions.note_handled()
+        close_shortcuts(None if group is torch.distributed.group.WORLD else group)
+        # Whatever drops a Gloo group last may hold the GIL while it joins the group's threads.
+        let_callbacks_finish(patience=1.0)
 
     def withdraw(self, call: LiveCall) -> None:
         """It never reached the backend."""

@@ -31,10 +31,8 @@ def intercept_setup_calls() -> Iterator[None]:
         if (original := getattr(distributed_c10d, name, None))
     }
     _rebind(wrappers)
-    try:
-        yield
-    finally:
-        _rebind({wrapper: original for original, wrapper in wrappers.items()})
+    yield
+    _rebind({wrapper: original for original, wrapper in wrappers.items()})
 
 
 def _rebind(replacements: dict[Function, Function]) -> None:
@@ -87,8 +85,7 @@ def _begin_timed_call(function: str, arguments: dict[str, Any]) -> Finish | None
     writer = object()
     recorder.nccl.table_writers.add(writer)
     if function == DESTROY:
-        recorder.exceptions.note_handled()
-        recorder.waits.before_teardown()
+        recorder.before_teardown(arguments.get("group"))
 
     def finish(error: BaseException | None) -> None:
         recorder.nccl.table_writers.discard(writer)

@@ -6,9 +6,10 @@ that key to make tensors, and the group's pre-hook shows it again just before th
 that a wrapper does not expect takes the kernel.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat, starmap
 from typing import Any
@@ -39,36 +40,53 @@ HIDING = starmap(set_hidden, repeat((KEY, True)))
 SHOW = partial(next, starmap(set_hidden, repeat((KEY, False))))
 
 hooked: dict[int, "weakref.ref[Any]"] = {}  # the groups with our pre-hook, by id
+usable: set[int] = set()  # those of them that have shown no reason to go the long way
+register = getattr(ProcessGroup, "register_pre_hook", None)
 
 
 def open_shortcut(group: Any) -> None:
     """Only for a new group: hooks must not change while a call is under way."""
-    if type(group) is ProcessGroup and hasattr(group, "register_pre_hook"):
-        group.register_pre_hook(HOOK_ID, SHOW)
-        hooked[id(group)] = weakref.ref(group, partial(hooked.pop, id(group)))
+    if register and type(group) is ProcessGroup and not getattr(threading, "_SHUTTING_DOWN", False):
+        hooked[id(group)] = weakref.ref(group, partial(_forget, id(group)))
+        register(group, HOOK_ID, SHOW)
+        usable.add(id(group))
 
 
-def close_shortcuts() -> None:
-    """A group that outlives Python could not free its hook."""
-    while hooked:
-        if (group := hooked.popitem()[1]()) is not None:
-            with suppress(RuntimeError):
-                group.unregister_pre_hook(HOOK_ID)
+def close_shortcuts(only: Any = None) -> None:
+    """A group that outlives Python would crash as it frees its hook."""
+    for key in list(hooked) if only is None else hooked.keys() & {id(only)}:
+        group = hooked[key]()
+        _forget(key)
+        if group is not None:
+            group.unregister_pre_hook(HOOK_ID)
+
+
+def _forget(key: int, *_: object) -> None:
+    usable.discard(key)
+    hooked.pop(key, None)
+
+
+def register_pre_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The user's hook could run before ours, with the key still hidden."""
+    usable.discard(id(self))
+    return register and register(self, *args, **kwargs)
 
 
 @contextmanager
 def intercept_methods() -> Iterator[None]:
-    names = METHODS if hasattr(ProcessGroup, "register_pre_hook") else {}
-    originals = {name: vars(ProcessGroup)[name] for name in names if name in vars(ProcessGroup)}
-    for name in originals:
-        setattr(
-            ProcessGroup, name, _wrapper(name, signature_of(METHODS[name][0]), METHODS[name][1])
-        )
-    try:
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(ProcessGroup, name, original)
+    wrappers = {
+        name: _wrapper(name, signature_of(kernel), tensors)
+        for name, (kernel, tensors) in METHODS.items()
+        if register and name in vars(ProcessGroup)
+    }
+    wrappers |= {"register_pre_hook": register_pre_hook} if register else {}
+    originals = {name: vars(ProcessGroup)[name] for name in wrappers}
+    for name, wrapper in wrappers.items():
+        setattr(ProcessGroup, name, wrapper)
+    yield
+    usable.clear()
+    for name, original in originals.items():
+        setattr(ProcessGroup, name, original)
 
 
 def _wrapper(name: str, signature: Signature, tensors: int) -> Callable[..., Any]:
@@ -89,7 +107,7 @@ def _wrapper(name: str, signature: Signature, tensors: int) -> Callable[..., Any
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         recorder, call = state.recorder, None
-        if recorder and id(self) in hooked and len(args) == tensors + 1 and not kwargs:
+        if recorder and id(self) in usable and len(args) == tensors + 1 and not kwargs:
             try:
                 call = None if dispatch_modes() else issue(recorder, self, args)
             except Exception as error:
@@ -104,7 +122,7 @@ def _wrapper(name: str, signature: Signature, tensors: int) -> Callable[..., Any
                 raise
             # It failed on the way to our hook, perhaps for want of the key. Nothing was sent.
             set_hidden(KEY, False)
-            hooked.pop(id(self), None)
+            usable.discard(id(self))
             safely(recorder.withdraw, call)
         else:
             set_hidden(KEY, False)

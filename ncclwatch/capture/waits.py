@@ -104,10 +104,6 @@ class Waits:
                 self._follow(call, future)
             self.journal.slots.update(call)
 
-    def before_teardown(self) -> None:
-        """Whatever drops a Gloo group last may hold the GIL while it joins the group's threads."""
-        let_callbacks_finish(patience=1.0)
-
     def _unblock(self, call: LiveCall) -> None:
         call.blocked_ns, call.is_sync = 0, False
         self.journal.slots.update(call)

@@ -46,8 +46,6 @@ def intercept_waits() -> Iterator[None]:
     for hook in (wait, get_future):
         hook.__doc__ = getattr(Work, hook.__name__).__doc__
         setattr(Work, hook.__name__, hidden_from_dynamo(hook))
-    try:
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(Work, name, original)
+    yield
+    for name, original in originals.items():
+        setattr(Work, name, original)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1),
-    *(signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU),
+    *(signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGPWR),
+    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 }
 PR_SET_PDEATHSIG = 1
 # A scheduler signals a job's processes one after another.
@@ -33,9 +34,12 @@ def run_transparently(command: list[str], environment: dict[str, str]) -> int:
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
         while child.poll() is None:
-            number = signal.sigwait(awaited)
-            if number != signal.SIGCHLD and not witness.also_got(number):
-                child.send_signal(number)
+            if (got := signal.sigtimedwait(awaited, 1.0)) is None:
+                witness.forget()
+            elif got.si_signo != signal.SIGCHLD:
+                is_beside_us = os.getpgid(child.pid) == os.getpgrp()
+                if not (witness.also_got(got.si_signo) and is_beside_us):
+                    child.send_signal(got.si_signo)
         return child.returncode
     finally:
         witness.close()
@@ -56,14 +60,19 @@ class Witness:
 
     def also_got(self, number: int) -> bool:
         time.sleep(ONE_STROKE_SECONDS)
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        pending = int(re.findall(r"ShdPnd:\s*(\w+)", status)[0], 16)
-        got_it = bool(pending >> (number - 1) & 1)
-        # Another signal of the same stroke may still be ahead of us.
-        if got_it and not signal.sigpending() & PASSED_ON:
+        got_it = bool(self._pending() >> (number - 1) & 1)
+        self.forget()
+        return got_it
+
+    def forget(self) -> None:
+        # Unless another signal of the same stroke is still ahead of us.
+        if self._pending() and not signal.sigpending() & PASSED_ON:
             self.close()
             self.process = self._start()
-        return got_it
+
+    def _pending(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(r"ShdPnd:\s*(\w+)", status)[0], 16)
 
     def close(self) -> None:
         self.process.kill()

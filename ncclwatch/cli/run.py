@@ -79,9 +79,8 @@ def _last_words(options: Options, launch: str) -> str:
 
     runs = reversed(find_runs(options.dir, options.spool_dir))
     if (found := next((one for one in runs if one.names_of(launch)), None)) is None:
-        return printable(
-            f"ncclwatch: the command failed, and left no rank's trace in {options.dir}."
-        )
+        where = f"{options.dir}. If its script sets a folder of its own, analyze that."
+        return printable(f"ncclwatch: the command failed, and left no rank's trace in {where}")
     closing = closing_line(found.path)
     has_rank_0 = any(name.startswith("rank0-") for name in found.names_of(launch))
     if len(found.files) > MOST_RANKS_FOR_EVERY_NODE and not has_rank_0:

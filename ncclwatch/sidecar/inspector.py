@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 from ncclwatch.diagnosis.engine import Case
 from ncclwatch.model.verdict import Verdict
@@ -18,7 +19,7 @@ from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool
-from ncclwatch.views.terminal import closing_line
+from ncclwatch.views.terminal import FULL_REPORT, closing_line, render
 
 SECONDS_BETWEEN_LOOKS, DEADLINE_SECONDS = 0.5, 1.5
 SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
@@ -35,7 +36,7 @@ class Inspector:
         self.liaison = Liaison(spool, wants_proof=self.info.abort)
         self.has_ruling = False
         self.idle: Spell | None = None
-        self.held: tuple[Verdict, str] | None = None  # until the other nodes have been asked
+        self.held: Verdict | None = None  # until the other nodes have been asked
 
     def tick(self, pulses: dict[WatchedRank, Pulse]) -> None:
         now, beats = time.time(), list(pulses.values())
@@ -68,7 +69,7 @@ class Inspector:
         if verdict.kind != "healthy" and verdict.confidence != "low" and informative:
             self._tell(verdict, self.announcer.settled(verdict))
         elif self.held:
-            self._say(*self.held)
+            self._say_held(self.held)
         self.held = None
         return case
 
@@ -86,7 +87,7 @@ class Inspector:
                 self.may_abort = False
                 abort(ranks)
         elif self.held and not self.liaison.may_know_better:
-            self._say(*self.held)
+            self._say_held(self.held)
             self.held = None
 
     def _resume(self) -> None:
@@ -186,9 +187,15 @@ class Inspector:
 
     def _tell(self, verdict: Verdict, text: str | None) -> None:
         if text and verdict.kind == "unknown" and self.liaison.may_know_better:
-            self.held = verdict, text
+            self.held = verdict
         elif text:
             self._say(verdict, text)
+
+    def _say_held(self, verdict: Verdict) -> None:
+        stall = verdict.stall and replace(
+            verdict.stall, seconds=time.time() - verdict.stall.began_at
+        )
+        self._say(verdict, render(replace(verdict, stall=stall), FULL_REPORT))
 
     def _say(self, verdict: Verdict, text: str) -> None:
         say(text)

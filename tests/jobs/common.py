@@ -53,3 +53,8 @@ def hold_until(name="release"):
 def backend_count(group=None):
     group = group or dist.group.WORLD
     return group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+
+
+def let_gloo_settle():
+    """In old releases, with or without ncclwatch, Gloo's threads race with an early teardown."""
+    time.sleep(0.3 * (TORCH < (2, 8)))

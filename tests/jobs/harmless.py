@@ -220,3 +220,10 @@ def plain_job():
     start()
     dist.all_reduce(ones())
     dist.destroy_process_group()
+
+
+def ends_after_an_unusual_tensor():
+    """It cannot take the shortcut of torch 2.14, and the group is left for Python's end."""
+    start()
+    dist.all_reduce(torch.ones(2, dtype=torch.cfloat).conj().imag.contiguous()._neg_view())
+    time.sleep(0.2)

@@ -12,7 +12,7 @@ from torch.distributed import destroy_process_group, init_process_group
 from torch.utils.data import DataLoader
 
 import ncclwatch
-from tests.jobs.common import hold_until, init, my_rank, ones, report, start
+from tests.jobs.common import hold_until, init, let_gloo_settle, my_rank, ones, report, start
 
 
 def enabled(when):
@@ -38,6 +38,7 @@ def enabled_at_different_times():
 def imported_before_enable():
     ncclwatch.enable()
     init_process_group("gloo")
+    let_gloo_settle()
     destroy_process_group()
 
 
@@ -73,6 +74,7 @@ def several_worlds():
         store = dist.FileStore(f"store-{world}", 2)
         dist.init_process_group("gloo", store=store, rank=my_rank(), world_size=2)
         dist.all_reduce(ones())
+        let_gloo_settle()
         dist.destroy_process_group()
 
 

@@ -58,3 +58,17 @@ def reduces_when_released(place):
     report("running")
     hold_until()
     dist.all_reduce(ones())
+
+
+def stalls_unheard_then_deadlocks(place):
+    """Node 1 keeps making calls of its own, and so does not answer the first round."""
+    move_to(*place)
+    rank = start(stall_seconds=3)
+    own = dist.new_subgroups(1)[0]
+    report("running")
+    hold_until()
+    while rank >= 2 and not os.path.exists("resume"):
+        dist.barrier(own)
+        time.sleep(0.1)
+    dist.barrier()
+    dist.recv(ones(), (rank + 2) % 4)

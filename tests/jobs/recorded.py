@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ncclwatch
 from tests.jobs.common import (
-    HAS_REDUCE_OPS,
     backend_count,
     hold_until,
     init,
@@ -85,7 +84,7 @@ def fsdp2():
 
 
 def dtensor():
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed._tensor import Shard, distribute_tensor
 
     mesh = init_device_mesh("cpu", (2,))
     left = distribute_tensor(torch.ones(4, 4), mesh, [Shard(1)])
@@ -211,4 +210,3 @@ def beside_another_hook():
         assert data.tolist() == [1] * 4
     if hasattr(dist.group.WORLD, "register_pre_hook"):
         dist.group.WORLD.unregister_pre_hook(1)
-    report(HAS_REDUCE_OPS)

@@ -18,6 +18,8 @@ from ncclwatch.sidecar.schedule import Spell
 from ncclwatch.trace.spool import Spool
 
 POLL_SECONDS, STAY_SECONDS = 0.25, 120.0
+# Until it has a whole verdict, a node that stays quiet looks in again: others may begin to wait.
+AWAY_SECONDS, LOOK_SECONDS = 45.0, 10.0
 # How long a node keeps an answer that says nothing to itself, for the sake of the job-wide one.
 HOLD_SECONDS, HOLD_SHARE_OF_TIMEOUT = 10.0, 0.4
 
@@ -32,6 +34,7 @@ class Visit:
     holds_until: float
     is_waiting: bool = False
     leaves_at: float = 0.0
+    returns_at: float = math.inf
     is_over: bool = False
     thread: threading.Thread | None = None
     rulings: "queue.SimpleQueue[Ruling]" = field(default_factory=queue.SimpleQueue)
@@ -51,7 +54,7 @@ class Liaison:
         now = time.time()
         if self.visit is None:
             place = frozenset(int(s) for r in job.ranks.values() for s in r.columns["stack"][-1:])
-            self.visit = Visit(spell, place, job.world_size, math.inf)
+            self.visit = Visit(spell, (place, is_waiting), job.world_size, math.inf)
         visit = self.visit
         due_at = max(now, self.routine.due_at(visit.place, visit.spell))
         if is_waiting and not visit.is_waiting:
@@ -71,6 +74,8 @@ class Liaison:
     def poll(self) -> Ruling | None:
         if (visit := self.visit) is None:
             return None
+        if time.time() >= visit.returns_at:
+            visit.returns_at, visit.leaves_at = math.inf, time.time() + LOOK_SECONDS
         is_due = self.routine.due_at(visit.place, visit.spell) <= time.time() < visit.leaves_at
         if is_due and not (visit.thread and visit.thread.is_alive()):
             visit.thread = threading.Thread(target=self._attend, args=(visit,), daemon=True)
@@ -99,25 +104,31 @@ class Liaison:
         return leave
 
     def _attend(self, visit: Visit) -> None:
+        is_settled = False
         try:
             address = Address.of(self.spool)
             if address and (board := open_board(address, visit.world_size)):
                 with closing(board):
-                    self._take_part(Rounds(board, self.spool, visit.world_size), visit)
+                    is_settled = self._take_part(Rounds(board, self.spool, visit.world_size), visit)
         except (OSError, ValueError, EvidenceError):
             pass  # the store's host may be the very node that died
         finally:
             visit.leaves_at = visit.holds_until = 0.0
+            visit.returns_at = math.inf if is_settled else time.time() + AWAY_SECONDS
 
-    def _take_part(self, rounds: Rounds, visit: Visit) -> None:
+    def _take_part(self, rounds: Rounds, visit: Visit) -> bool:
+        """Whether it ends with a verdict that every node had a part in."""
         previous: Ruling | None = None
-        while not visit.is_over and (time.time() < visit.leaves_at or rounds.is_leading):
+        while not visit.is_over and (time.time() < visit.leaves_at or rounds.is_open):
             if ruling := rounds.step(may_open=visit.is_waiting):
                 is_confirmed = bool(previous and previous.proven and previous[:2] == ruling[:2])
                 visit.rulings.put(ruling._replace(proven=ruling.proven and is_confirmed))
-                if ruling.is_complete and (
-                    is_confirmed or not (ruling.proven and self.wants_proof)
-                ):
-                    return
+                needs_proof = ruling.proven and self.wants_proof and not is_confirmed
+                if ruling.is_complete and not needs_proof:
+                    return True
                 previous = ruling
+            if time.time() > visit.leaves_at + STAY_SECONDS / 4:
+                break
             time.sleep(POLL_SECONDS)
+        rounds.give_up()
+        return False

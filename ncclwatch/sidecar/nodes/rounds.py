@@ -25,6 +25,7 @@ from ncclwatch.views.terminal import printable, render
 
 # The first round is the shortest, so that a lost node is told of soon.
 ROUND_SECONDS = (6.0, 12.0, 24.0)
+CLOCK_ERROR_SECONDS = 0.3
 LAST_WORDS = "ended"
 NO_ANSWER = (
     "Check that the node of {who} is up and can be reached, and that ncclwatch is enabled there."
@@ -109,15 +110,37 @@ class Rounds:
     def _rule(self) -> None:
         named = ((Path("a summary"), snapshot) for snapshot in self.heard + self.ended)
         job = build_job(named, problems=[]) or Job(self.world_size, {})
-        verdict = Case(job).verdict
+        case = Case(job)
+        verdict = case.verdict
+        if not _is_one_moment(case):
+            self.give_up()
+            return
         if missing := job.missing_ranks:
             who = ranks_named(missing)
             advice = [NO_ANSWER.format(who=who)] if verdict.kind == "unknown" else verdict.advice
             verdict = replace(verdict, advice=advice, notices=[f"No answer came from {who}."])
         message = alert_message(replace(verdict, path=self.spool.run_folder), render(verdict))
-        self.board.post(f"verdict-{self.number}", json.dumps([not missing, message]).encode())
+        self._close(json.dumps([not missing, message]).encode())
+
+    def give_up(self) -> None:
+        """With no verdict, so that the next round can begin."""
+        if self.is_leading:
+            self._close(b"")
+
+    def _close(self, message: bytes) -> None:
+        self.board.post(f"verdict-{self.number}", message)
         self.board.clear(f"summaries-{self.number}")
         self.is_leading = False
+
+
+def _is_one_moment(case: Case) -> bool:
+    """Summaries come seconds apart. They must show a moment at which all stood as they do."""
+    involved = {wait.rank for wait in (*case.stalled.chain, *case.blocked.chain)}
+    involved.update(case.verdict.culprits, case.stalled.sinks)
+    everyone = case.stalled.scene.everyone
+    living = [everyone[number] for number in involved if not everyone[number].dead]
+    last_move = max((standing.active_at for standing in living), default=0.0)
+    return all(standing.at > last_move + CLOCK_ERROR_SECONDS for standing in living)
 
 
 def _snapshots(summaries: list[bytes]) -> Iterator[Snapshot]:
