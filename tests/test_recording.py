@@ -104,7 +104,7 @@ def test_a_timeout_changed_later_is_followed(launch):
 def test_each_backend_of_a_group_counts_for_itself(launch):
     rank = launch(recorded.two_backends).finish().load().ranks[0]
     groups = [(m.group.name, m.group.backend) for m in rank.memberships.values()]
-    assert sorted(groups) == sorted([("0", "fake" if TORCH > (2, 4) else "unknown"), ("0", "gloo")])
+    assert sorted(groups) == sorted([("0", "fake" if TORCH > (2, 6) else "unknown"), ("0", "gloo")])
     assert [call.group.backend for call in rank.calls] == ["gloo"]
 
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from threading import get_ident
-from time import time_ns
+from time import sleep, time_ns
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ THREAD_NOTE = Note.THREAD.value
 OTHER_DTYPE = DTYPES.index("other")
 # Arguments are checked at once. A launch that raises later than this was waiting for its peers.
 LONGEST_REJECTION_NS = 500_000_000
+GLOO_SETTLING_SECONDS = 0.01
 current_backward_pass, has_torch_function = (
     torch._C._current_graph_task_id,
     torch._C._has_torch_function,
@@ -183,6 +184,9 @@ class Recorder:
         close_shortcuts(None if group is torch.distributed.group.WORLD else group)
         # Whatever drops a Gloo group last may hold the GIL while it joins the group's threads.
         let_callbacks_finish(patience=1.0)
+        # Those threads also need it to free the last call's tensors, with or without us.
+        if any(channel.on_host for channel in self.channels.all()):
+            sleep(GLOO_SETTLING_SECONDS)
 
     def withdraw(self, call: LiveCall) -> None:
         """It never reached the backend."""

@@ -138,9 +138,9 @@ def _is_one_moment(case: Case) -> bool:
     involved = {wait.rank for wait in (*case.stalled.chain, *case.blocked.chain)}
     involved.update(case.verdict.culprits, case.stalled.sinks)
     everyone = case.stalled.scene.everyone
-    living = [everyone[number] for number in involved if not everyone[number].dead]
+    living = [everyone[number] for number in involved if everyone[number].rank.is_live]
     last_move = max((standing.active_at for standing in living), default=0.0)
-    return all(standing.at > last_move + CLOCK_ERROR_SECONDS for standing in living)
+    return all(s.rank.observed_at - s.offset > last_move + CLOCK_ERROR_SECONDS for s in living)
 
 
 def _snapshots(summaries: list[bytes]) -> Iterator[Snapshot]:
