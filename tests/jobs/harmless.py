@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import ncclwatch
-from tests.jobs.common import hold_until, init, ones, report, start
+from tests.jobs.common import hold_until, init, let_gloo_settle, ones, report, start
 from tests.jobs.recorded import network, train
 
 
@@ -104,6 +104,7 @@ def lifetimes():
 
     group = dist.new_group()
     dist.all_reduce(ones(), group=group)
+    let_gloo_settle()
     dist.destroy_process_group(group)
     reference = weakref.ref(group)
     del group
