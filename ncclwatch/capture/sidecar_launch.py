@@ -21,6 +21,9 @@ else:
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
 
+# With a fixed threshold, glibc hands the copies of the rings back as soon as they are freed.
+FRUGAL = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+
 prctl = ctypes.CDLL(None).prctl
 
 
@@ -36,7 +39,7 @@ def start_sidecar(spool: Spool) -> None:
             pass_fds=[lock],
             start_new_session=True,
             cwd="/",
-            env=os.environ | {"PYTHONPATH": _import_path(), "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | FRUGAL | {"PYTHONPATH": _import_path()},
             check=True,
         )
     finally:

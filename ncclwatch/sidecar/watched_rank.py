@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 import struct
 import time
 from contextlib import suppress
@@ -27,13 +28,17 @@ class WatchedRank:
         self.sample_ids = count()
         self.dead = self.seen_alive = False
         self.pidfd: int | None = None
+        self.exit_poll = select.poll()
         with suppress(OSError, AttributeError):  # before Linux 5.3, polling has to do
             self.pidfd = os.pidfd_open(ring.pid)
+            self.exit_poll.register(self.pidfd)
         if not ring.process():
             self.close()  # the pid may be another process's by now
 
     def check_for_death(self) -> bool:
         """True once, when the process has just been found dead."""
+        if self.seen_alive and self.pidfd is not None and not self.exit_poll.poll(0):
+            return False  # much cheaper than reading /proc
         process = self.ring.process()
         if self.dead or (process and process.alive):
             self.seen_alive = True

@@ -60,7 +60,7 @@ class RingFile:
         return stat is not None and stat.alive
 
     def head(self) -> bytes:
-        with self.path.open("rb", buffering=0) as file:
+        with open(self.path, "rb", buffering=0) as file:
             return file.read(HEADER_SIZE)
 
     def pulse(self) -> Pulse:

@@ -1,5 +1,6 @@
 """`ncclwatch analyze` on dumps and traces of one hang, beside `torchfrtrace` on the same dumps."""
 
+import os
 import shutil
 
 from benchmarks.evidence import CULPRIT, VERDICT, write_dumps, write_traces
@@ -30,6 +31,7 @@ def measure(scratch):
 
 
 def _analyze(folder, runs=3):
+    os.sync()  # or writing them back would be timed too
     cost = cost_of([TOOLS / "ncclwatch", "analyze", folder], VERDICT, runs)
     shutil.rmtree(folder)
     return cost

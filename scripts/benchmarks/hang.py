@@ -59,7 +59,8 @@ def _live(scratch):
 
 def _healthy(scratch):
     command = [sys.executable, "-m", __name__, scratch / "healthy", str(RANKS)]
-    ranks = [subprocess.Popen([*command, str(n)], stdout=subprocess.PIPE) for n in range(RANKS)]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    ranks = [subprocess.Popen([*command, str(n)], **streams) for n in range(RANKS)]
     try:
         for rank in ranks:
             rank.stdout.readline()  # its ring is full
@@ -73,6 +74,7 @@ def _healthy(scratch):
         for rank in ranks:
             rank.kill()
             rank.communicate()
+    sidecar.wait()
     yield f"The sidecar of a healthy node of {RANKS} ranks", cost, ""
 
 
