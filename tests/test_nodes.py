@@ -86,8 +86,8 @@ def test_a_node_that_crashed_and_left_is_still_heard(cluster):
     survivor, crashed = cluster.start(nodes.crashes_unnoticed)
     crashed.release()
     try:
-        until(lambda: "bad batch" in crashed.log)
-        os.kill(crashed.pids[1], signal.SIGKILL)  # its teardown may wait for the forked child
+        until(lambda: crashed.load().ranks[3].ending)
+        os.kill(crashed.pids[1], signal.SIGKILL)
         os.kill(crashed.pids[0], signal.SIGTERM)
         survivor.release()
         survivor.wait_for_log("rank 3 raised ValueError")

@@ -1,6 +1,6 @@
 """From torch 2.14, Python callers of the commonest collectives go around our kernel.
 
-The kernel costs three times what recording does, because torch boxes every argument for it. So a
+The kernel costs as much as all the recording does, because torch boxes every argument for it. So a
 wrapper on the group's method records the call, and hides the kernel's dispatch key. Backends need
 that key to make tensors, and the group's pre-hook shows it again just before they run. Any call
 that a wrapper does not expect takes the kernel.

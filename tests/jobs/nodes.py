@@ -1,5 +1,6 @@
 """Jobs on several hosts, with two ranks on each."""
 
+import atexit
 import os
 import time
 
@@ -35,17 +36,16 @@ def steps_until_released():
 def crashes_unnoticed(place):
     """As on NCCL, nothing tells the others that a rank has died."""
     move_to(*place)
+    atexit.register(sleep_for_ever)  # Gloo's teardown would tell them
     rank = start(stall_seconds=3)
     dist.barrier()
+    if rank >= 2 and os.fork() == 0:
+        sleep_for_ever()  # it keeps the sockets open
     report("running")
     hold_until()
     if rank == 3:
-        if os.fork() == 0:
-            sleep_for_ever()  # it keeps the sockets open
         raise ValueError("bad batch")
     if rank == 2:
-        if os.fork() == 0:
-            sleep_for_ever()
         sleep_for_ever()
     dist.all_reduce(ones())
 
