@@ -86,7 +86,7 @@ def test_a_node_that_crashed_and_left_is_still_heard(cluster):
     survivor, crashed = cluster.start(nodes.crashes_unnoticed)
     crashed.release()
     try:
-        until(lambda: crashed.load().ranks[3].ending)
+        crashed.wait_for_file("ended")
         os.kill(crashed.pids[1], signal.SIGKILL)
         os.kill(crashed.pids[0], signal.SIGTERM)
         survivor.release()

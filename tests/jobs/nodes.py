@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -37,6 +38,7 @@ def crashes_unnoticed(place):
     """As on NCCL, nothing tells the others that a rank has died."""
     move_to(*place)
     atexit.register(sleep_for_ever)  # Gloo's teardown would tell them
+    atexit.register(Path("ended").touch)
     rank = start(stall_seconds=3)
     dist.barrier()
     if rank >= 2 and os.fork() == 0:

@@ -9,7 +9,10 @@ from planted import hang_in_rank_1
 
 
 def train(rank):
-    dist.init_process_group("gloo", rank=rank, world_size=2)
+    store, *_ = next(dist.rendezvous("env://", rank, 2))
+    # After a restart, Gloo would read the earlier attempt's addresses.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     for step in range(3):
         hang_in_rank_1(step == 2)
         dist.all_reduce(torch.ones(4))
