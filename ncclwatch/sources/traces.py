@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
@@ -79,7 +80,8 @@ def _snapshots(run: Run, problems: list[str], meter: Meter) -> Iterator[Named]:
     # Live first: the sidecar removes a spool only after it has saved it.
     for spool in run.spools:
         yield from live_snapshots(spool)
-    for path in run.files:
+    # A fresh copy lists the files again, with any that it has saved meanwhile.
+    for path in replace(run).files if run.spools else run.files:
         meter.add(meter.sizes.get(path, 0))
         try:
             yield path, Snapshot.read(path)
