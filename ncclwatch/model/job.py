@@ -92,6 +92,12 @@ class Rank:
         """Including those that the ring no longer holds."""
         return int(self.columns["index"][-1]) if len(self.columns) else 0
 
+    @property
+    def last_call_at(self) -> float:
+        """When a call last began or ended; 0 if it has made none."""
+        times = (self.columns[name].max(initial=0) for name in ("issued_ns", "finished_ns"))
+        return float(max(times) / NS)
+
     def labels_at(self, at: float) -> Labels:
         numbers = sorted(self.label_changes)
         place = bisect_right(numbers, at, key=lambda number: self.label_changes[number][0])

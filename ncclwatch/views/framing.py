@@ -55,7 +55,7 @@ def zero_of(cast: Cast) -> tuple[float, str]:
     ends = [e.at - cast.offset(n) for n in failed if (e := cast.job.ranks[n].ending)]
     if ends and cast.verdict.kind != "slow":
         return min(ends), "the failure"
-    latest = (_last_call_at(rank) - cast.offset(n) for n, rank in cast.job.ranks.items())
+    latest = ((r.last_call_at or r.observed_at) - cast.offset(n) for n, r in cast.job.ranks.items())
     return max(latest, default=0.0), LAST_CALL
 
 
@@ -100,8 +100,3 @@ def _lead(distances: NDArray[np.float64]) -> float:
     dwarfing = np.flatnonzero(ages[FEWEST_IN_FRAME:] > 10 * ages[FEWEST_IN_FRAME - 1 : -1])
     kept = ages[: FEWEST_IN_FRAME + dwarfing[0]] if len(dwarfing) else ages
     return 1.05 * float(kept[-1]) if len(kept) else 0.0
-
-
-def _last_call_at(rank: Rank) -> float:
-    latest_ns = max(rank.columns[name].max(initial=0) for name in ENDS)
-    return float(latest_ns / NS or rank.observed_at)

@@ -68,8 +68,7 @@ def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     call = _open_call(cast, rank)
     state, since, lead = "in a call", call.issued_at if call else 0.0, ""
     if call is None:
-        active_ns = max(records[name].max(initial=0) for name in ("issued_ns", "finished_ns"))
-        state, since, lead = "working", active_ns / NS or rank.started_at, "after "
+        state, since, lead = "working", rank.last_call_at or rank.started_at, "after "
         call = rank.call(len(records) - 1) if len(records) else None
     if rank.ending:
         state, since = "finished" if rank.ending.clean else "failed", now

@@ -33,7 +33,7 @@ class PerfettoTrace:
         self.cast = Cast(job, verdict)
         self.timeline = Timeline(self.cast)
         self.limit = max(MOST_CALLS // max(len(job.ranks), 1), FEWEST_FOR_A_RANK)
-        # The rows of the folded timeline keep more, and so every culprit does.
+        # The rows of the folded timeline keep more, and so do culprits that have one.
         self.featured = {track.row.ranks[0] for track in self.timeline.tracks}
         self.featured_limit = max(MOST_CALLS // 2 // max(len(self.featured), 1), self.limit)
         lengths = {number: len(rank.columns) for number, rank in job.ranks.items()}
@@ -44,11 +44,12 @@ class PerfettoTrace:
         firsts = (_first_moment(rank) - self.cast.offset(n) for n, rank in job.ranks.items())
         self.origin = min(firsts, default=0.0) - self.timeline.zero
         # Where nothing tells how long a wait has lasted, it is drawn only as long as the rest.
-        frame, is_measured = self.timeline.frame, self.timeline.has_durations
-        self.last_moment = math.inf if is_measured else 2 * (frame.knee or 0.0) - frame.start
-        self.last_moment = self.last_moment if is_measured or self.timeline.is_timed else 1.0
-        if not self.timeline.is_timed and not is_measured:
-            self.origin = 0.0
+        if self.timeline.has_durations:
+            self.last_moment = math.inf
+        elif self.timeline.is_timed:
+            self.last_moment = 2 * (self.timeline.frame.knee or 0.0) - self.timeline.frame.start
+        else:
+            self.origin, self.last_moment = 0.0, 1.0
         self.looks: dict[tuple[Any, ...], tuple[str, str]] = {}
 
     def __iter__(self) -> Iterator[str]:
