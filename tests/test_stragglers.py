@@ -25,6 +25,7 @@ def assert_blames(verdict, rank, function):
         ("hold_the_gil", "holds the GIL"),
         ("stop_self", "stopped"),
         ("spin", "busy"),
+        ("spin_on_a_crowded_core", "waiting for a core"),
     ],
 )
 def test_straggler_is_named_live_and_after_every_rank_is_killed(launch, fault, doing):
@@ -34,7 +35,7 @@ def test_straggler_is_named_live_and_after_every_rank_is_killed(launch, fault, d
     assert "Ranks 1-2 have waited" in job.log
     assert "broadcast #4 (default_pg, root 0, 112 x int64)" in job.log
     assert fault in job.log
-    assert doing in job.log
+    assert doing in " ".join(job.log.split())
     assert_blames(job.analyze(), 0, fault)
 
     job.kill()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ncclwatch.model.process import STOPPED_STATES, Sample, ThreadSample
 
 BUSY_CPU = 0.1
-COMPUTING = "busy computing"
 NETWORK_LIBRARIES = {"socket", "ssl", "http", "requests", "urllib", "urllib3", "httpx", "grpc"}
 
 
@@ -19,6 +18,7 @@ class Activity(NamedTuple):
     waits_on_helpers: bool = False  # its threads or child processes may hold the answer
     hides_a_wait: bool = False  # it may be waiting for its peers, out of our sight
     is_lock: bool = False  # another thread of the rank may be what it waits for
+    is_computing: bool = False  # or it spins, as CUDA does while it waits
 
     @property
     def needs_no_stack(self) -> bool:
@@ -37,9 +37,20 @@ def _called(thread: ThreadSample, libraries: set[str]) -> bool:
     return False
 
 
+def cpu_of(sample: Sample, thread: ThreadSample) -> float | None:
+    return sample.cpu if thread.cpu is None else thread.cpu
+
+
 def is_busy(sample: Sample, thread: ThreadSample) -> bool:
-    cpu = sample.cpu if thread.cpu is None else thread.cpu
-    return cpu is not None and cpu >= BUSY_CPU
+    return (cpu_of(sample, thread) or 0) >= BUSY_CPU or _is_starved(sample, thread)
+
+
+def _is_starved(sample: Sample, thread: ThreadSample) -> bool:
+    # A thread's wait for a core is counted only once it gets one.
+    never_slept = (
+        sample.state == "R" and thread.kernel_wait == "0" and not sample.wakeups_per_second
+    )
+    return (cpu_of(sample, thread) or 0) < BUSY_CPU and (thread.mostly_runs or never_slept)
 
 
 def _inside(pattern: str) -> Callable[[Sample, ThreadSample], bool]:
@@ -104,6 +115,13 @@ ACTIVITIES = (
         "Check the file system or device behind {place}.",
     ),
     Activity(
+        _is_starved,
+        "busy computing, but mostly waiting for a core",
+        "Find out what crowds {rank}'s cores: other processes, too many threads, or a CPU quota."
+        " Then see whether the work at {place} ends.",
+        is_computing=True,
+    ),
+    Activity(
         lambda sample, _: sample.frozen,
         "in native code that holds the GIL",
         "Look at the native call at {place}.",
@@ -112,9 +130,10 @@ ACTIVITIES = (
     ),
     Activity(
         is_busy,
-        COMPUTING,
+        "busy computing",
         "If the work at {place} is meant to take this long, raise the group's timeout or share"
         " the work out. If not, look for a loop that never ends.",
+        is_computing=True,
     ),
     Activity(
         lambda _, thread: (

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ncclwatch.diagnosis.activity import Activity, activity_of, is_busy
+from ncclwatch.diagnosis.activity import Activity, activity_of, cpu_of, is_busy
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.model.frames import Stack, own_frames
@@ -45,7 +45,7 @@ def sight(standing: Standing, wait: Wait) -> Sighting:
     return Sighting(
         stack=thread.stack or standing.last_call_site,
         activity=activity,
-        cpu=sample.cpu if thread.cpu is None else thread.cpu,
+        cpu=cpu_of(sample, thread),
         current=bool(thread.stack) and not out_of_date,
         helpers=_helpers(sample, thread) if activity.waits_on_helpers else {},
         problem=measured.problem,

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from ncclwatch.diagnosis.activity import COMPUTING
 from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.sighting import Sighting, sight
@@ -96,9 +95,7 @@ def _may_wait_unseen(graph: WaitGraph, number: int) -> bool:
     seen = sight(standing, graph.sinks[number])
     # After a replay, the host spins in whatever next needs the GPU's result.
     replays = any(membership.has_graphs for membership in standing.rank.memberships.values())
-    spins = bool(
-        seen.activity and seen.activity.doing == COMPUTING and seen.progress != "advancing"
-    )
+    spins = bool(seen.activity and seen.activity.is_computing and seen.progress != "advancing")
     return bool(seen.activity and seen.activity.hides_a_wait) or (replays and spins)
 
 

@@ -20,8 +20,14 @@ class ThreadSample:
     native_id: int | None = None
     holds_gil: bool = False
     cpu: float | None = None  # share of one core
+    queued: float = 0.0  # share of the time that it waited for a core
     kernel_wait: str = ""  # the kernel function that it sleeps in
     locked_for_good: bool = False  # it waits for a lock or an event, with no time limit
+
+    @property
+    def mostly_runs(self) -> bool:
+        """Or would, if a crowded machine or a CPU quota let it."""
+        return (self.cpu or 0) + self.queued > 0.5
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import psutil
 
 from ncclwatch.model.process import MAIN_THREAD, OWN_THREAD
 from ncclwatch.sidecar.py_spy import NoStacksError, dump_threads
-from ncclwatch.trace.procfs import process_stat
+from ncclwatch.trace.procfs import process_stat, seconds_queued
 
 CPU_WINDOW_SECONDS = 0.3
 PARALLEL_DUMPS = 8
@@ -23,7 +23,7 @@ Dump = Future[list[dict[str, Any]]]
 class Counters(NamedTuple):
     at: float
     cpu: float
-    thread_cpu: dict[int, float]
+    threads: dict[int, tuple[float, float]]  # seconds on a core, and waiting for one
     io_bytes: int | None
     wakeups: int  # of the main thread
 
@@ -32,7 +32,10 @@ class Counters(NamedTuple):
         process = psutil.Process(pid)
         threads, io_bytes = {}, None
         with suppress(psutil.AccessDenied, AttributeError):  # not every kernel counts I/O
-            threads = {t.id: t.user_time + t.system_time for t in process.threads()}
+            threads = {
+                t.id: (t.user_time + t.system_time, seconds_queued(pid, t.id))
+                for t in process.threads()
+            }
             io_bytes = process.io_counters().read_chars + process.io_counters().write_chars
         cpu, wakeups = sum(process.cpu_times()[:2]), process.num_ctx_switches().voluntary
         return cls(time.monotonic(), cpu, threads, io_bytes, wakeups)
@@ -95,8 +98,9 @@ def _sample(pid: int, before: Counters, dump: Dump, own: dict[str, Any]) -> dict
     for thread in sample["threads"]:
         native_id = thread["native_id"] = thread["native_id"] or native_ids.get(thread["ident"])
         native_id = native_id or (pid if thread["name"] == MAIN_THREAD else None)
-        if native_id in before.thread_cpu and native_id in after.thread_cpu:
-            thread["cpu"] = (after.thread_cpu[native_id] - before.thread_cpu[native_id]) / seconds
+        if native_id in before.threads and native_id in after.threads:
+            pairs = zip(before.threads[native_id], after.threads[native_id], strict=True)
+            thread["cpu"], thread["queued"] = ((end - start) / seconds for start, end in pairs)
         with suppress(OSError):
             task = Path(f"/proc/{pid}/task/{native_id}")
             thread["kernel_wait"] = (task / "wchan").read_text()

@@ -86,5 +86,5 @@ def _may_wait_in_own_line(rank: Rank) -> bool:
     """`work.wait()` and `.item()` are native, and sleep on a futex or spin."""
     stack = rank.standing_stack
     threads = (t for sample in rank.samples for t in sample.threads if t.stack == stack)
-    like_a_wait = any("futex" in t.kernel_wait or (t.cpu or 0) > 0.5 for t in threads)
+    like_a_wait = any("futex" in t.kernel_wait or t.mostly_runs for t in threads)
     return bool(stack) and stack[-1].library is None and like_a_wait

@@ -28,6 +28,14 @@ def process_stat(pid: int, start_ticks: int | None = None) -> ProcessStat | None
     return stat if start_ticks in (None, stat.start_ticks) else None
 
 
+def seconds_queued(pid: int, thread: int) -> float:
+    """How long the thread has waited for a core, where the kernel counts that."""
+    try:
+        return int(Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes().split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
 def pid_namespace() -> str:
     """Containers can share /dev/shm, and disks outlive a boot; pids mean nothing across either."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

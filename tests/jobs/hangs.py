@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +32,14 @@ def ask_silent_server():
 
 def hold_the_gil():
     ctypes.PyDLL(None).sleep(3600)
+
+
+def spin_on_a_crowded_core():
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    rival = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
+    subprocess.Popen([sys.executable, "-c", rival, str(os.getpid())])
+    os.nice(13)  # a twentieth of the core
+    spin()
 
 
 def spin():
