@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ncclwatch.model.columns import Columns
 from ncclwatch.model.ops import State
-from ncclwatch.trace.header import HEADER_SIZE, SLOT_SIZE, Header, Pulse, seal
+from ncclwatch.trace.header import HEADER_SIZE, SLOT_SIZE, Header, Pulse
 from ncclwatch.trace.members import from_runs, to_runs
 from ncclwatch.trace.notes import Note, NoteWriter, decode, read_notes
 from ncclwatch.trace.slots import ISSUE, SlotWriter, read_slots, without_unused_slots
@@ -23,7 +23,7 @@ def read_records(ring):
 
 
 def entry(index, must_stay=False):
-    issue = seal(ISSUE.pack(index, index, 100 + index, 7 * index, 0, 1, 2, 0, 0, 1, -1, 1, 10, 1))
+    issue = ISSUE.pack(index, index, 100 + index, 7 * index, 0, 1, 2, 0, 0, 1, -1, 1, 10, 1)
     return SimpleNamespace(
         index=index,
         seq=index,

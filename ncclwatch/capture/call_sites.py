@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType, FrameType
 
 import torch
@@ -12,32 +13,40 @@ from torch.distributed import distributed_c10d
 
 from ncclwatch.model.collector import no_garbage_collection
 from ncclwatch.model.frames import library_of
-from ncclwatch.trace.notes import Key, Note, NoteWriter, content_id, encode
+from ncclwatch.trace.notes import Note, NoteWriter, content_id, encode
 
 OUR_HOOKS = os.path.dirname(__file__) + os.sep
 TORCH = os.path.dirname(torch.__file__) + os.sep
-MOST_CACHED_SITES = 4096
+MOST_KNOWN_PATHS = 32_768
 # Walking a stack costs more than all the rest of a record, so it stops at this many of them.
 OWN_FRAMES = 6
-Identity = tuple[int, ...]
 RawFrame = tuple[str, str, int]
+Linked = tuple[RawFrame, "Linked"] | None  # outermost first
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Site:
     id: int
-    key: Key
     payload: bytes
     in_c10d: bool  # issued by one of `torch.distributed`'s Python functions
     from_cpp: bool  # issued by torch's own C++, which will wait for it out of our sight
+    noted_in: int = -1  # the area of notes that holds it
 
 
-class OwnFiles(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        if len(self) > MOST_CACHED_SITES:
-            self.clear()
-        self[file] = is_own = library_of(file) is None and not file.startswith(OUR_HOOKS)
-        return is_own
+class Path:
+    """The inner frames of some stacks. All paths form a tree, which grows outwards."""
+
+    __slots__ = (
+        *("__weakref__", "callers", "code", "frames"),
+        *("own_frames_wanted", "runs_backward", "site"),
+    )
+    code: "weakref.ref[CodeType]"
+
+    def __init__(self, frames: Linked, own_frames_wanted: int, runs_backward: bool) -> None:
+        self.frames, self.own_frames_wanted = frames, own_frames_wanted
+        self.runs_backward = runs_backward
+        self.callers: dict[int, Path] = {}
+        self.site: Site | None = None
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
@@ -74,50 +83,60 @@ def thread_name() -> str:
 class CallSites:
     def __init__(self, notes: NoteWriter) -> None:
         self.notes = notes
-        self.sites: dict[Identity, Site] = {}
-        self.own_files = OwnFiles()
-        self.code_refs: dict[Identity, list[weakref.ref[CodeType]]] = {}
+        self._start_over()
 
-    def at(self, innermost: FrameType | None, in_backward: bool) -> Site:
-        frames, places = [], []
-        frame, wanted, is_own = innermost, OWN_FRAMES, self.own_files
-        if frame is None and in_backward:
-            frame = _caller_of_backward()
-        while frame is not None and wanted:
-            code = frame.f_code
-            frames.append(frame)
-            places.append(id(code) + (frame.f_lasti << 48))
-            wanted -= is_own[code.co_filename]
+    def at(self, frame: FrameType | None, in_backward: bool) -> Site:
+        path = self.root
+        while path.own_frames_wanted:
+            if frame is None:
+                # On a GPU, backward runs on a thread of the autograd engine, with no user code.
+                frame = _caller_of_backward() if in_backward and not path.runs_backward else None
+                if frame is None:
+                    break
+            place = id(frame.f_code) + (frame.f_lasti << 48)
+            path = path.callers.get(place) or self._extend(path, place, frame)
             frame = frame.f_back
-            # On a GPU, backward runs on a thread of the autograd engine, with no user code on it.
-            if frame is None and in_backward and not any(map(_runs_backward, frames)):
-                frame = _caller_of_backward()
-        site = self.sites.get(identity := tuple(places)) or self._learn(identity, frames)
-        if site.key not in self.notes.stored:
-            self.notes.store(site.key, site.payload)
+        site = path.site or _learn_site(path)
+        if site.noted_in != (area := self.notes.area):
+            self.notes.store((Note.STACK, site.id), site.payload)
+            site.noted_in = area
         return site
 
-    def _learn(self, identity: Identity, frames: list[FrameType]) -> Site:
-        if len(self.code_refs) >= MOST_CACHED_SITES:
-            self.sites.clear()
-            self.code_refs.clear()
-        stack = raw_stack(frames)
-        payload = encode(stack)
-        caller = stack[-1][0] if stack else TORCH
-        in_torch = caller.startswith(TORCH) or "/torchinductor_" in caller
-        in_c10d, stack_id = caller == distributed_c10d.__file__, content_id(payload)
-        key = Note.STACK.value, stack_id
-        site = self.sites[identity] = Site(
-            stack_id, key, payload, in_c10d, in_torch and not in_c10d
+    def _extend(self, inner: Path, place: int, frame: FrameType) -> Path:
+        self.paths_left -= 1
+        if self.paths_left < 0:
+            self._start_over()
+        code = frame.f_code
+        is_ours = code.co_filename.startswith(OUR_HOOKS)
+        path = Path(
+            inner.frames if is_ours else (raw_frame(code, frame.f_lineno), inner.frames),
+            inner.own_frames_wanted - (not is_ours and library_of(code.co_filename) is None),
+            inner.runs_backward or _runs_backward(frame),
         )
-
         # The id of freed code is reused, and holding on to compiled code would hold its tensors.
-        def forget(_: object) -> None:
-            self.sites.pop(identity, None)
-            self.code_refs.pop(identity, None)
+        path.code = weakref.ref(code, partial(_prune, weakref.ref(inner), place))
+        inner.callers[place] = path
+        return path
 
-        self.code_refs[identity] = [weakref.ref(frame.f_code, forget) for frame in frames]
-        return site
+    def _start_over(self) -> None:
+        self.root, self.paths_left = Path(None, OWN_FRAMES, False), MOST_KNOWN_PATHS
+
+
+def _prune(inner: "weakref.ref[Path]", place: int, _: object) -> None:
+    if path := inner():
+        path.callers.pop(place, None)
+
+
+def _learn_site(path: Path) -> Site:
+    stack, frames = [], path.frames
+    while frames:
+        outermost, frames = frames
+        stack.append(outermost)
+    payload, caller = encode(stack), stack[-1][0] if stack else TORCH
+    in_torch = caller.startswith(TORCH) or "/torchinductor_" in caller
+    in_c10d = caller == distributed_c10d.__file__
+    path.site = Site(content_id(payload), payload, in_c10d, in_torch and not in_c10d)
+    return path.site
 
 
 def _caller_of_backward() -> FrameType | None:

@@ -68,9 +68,10 @@ class Channel:
         return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
 
     def backend_count(self) -> int | None:
-        with suppress(AttributeError, RuntimeError):  # not every backend keeps one
+        try:
             return int(self.backend()._get_sequence_number_for_group())
-        return None
+        except (AttributeError, RuntimeError):  # not every backend keeps one
+            return None
 
     def timeout(self) -> float | None:
         with suppress(AttributeError, RuntimeError):
@@ -91,11 +92,10 @@ class Channels:
         self.by_group: dict[int, tuple[weakref.ref[Any], dict[str, Channel]]] = {}
         self.incarnations: Counter[tuple[str, str]] = Counter()
 
-    def find(self, group: Any, tensor: Any) -> Channel | None:
-        """None where the group has no backend for this tensor, and will refuse the call."""
+    def of(self, group: Any) -> dict[Any, Channel]:
+        """By the type of device."""
         known = self.by_group.get(id(group))
-        channels = known[1] if known and known[0]() is group else self._adopt(group)
-        return channels.get("cpu" if tensor.is_cpu else tensor.device.type)
+        return known[1] if known and known[0]() is group else self._adopt(group)
 
     def all(self) -> list[Channel]:
         entries = list(self.by_group.values())

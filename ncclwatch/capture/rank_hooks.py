@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from ncclwatch.capture import state
 from ncclwatch.capture.exceptions import intercept_swallowed_errors
 from ncclwatch.capture.kernels import intercept_collectives
-from ncclwatch.capture.shortcuts import intercept_methods
+from ncclwatch.capture.method_hooks import intercept_methods
 from ncclwatch.capture.work_hooks import intercept_waits
 
 

@@ -1,10 +1,10 @@
-"""Turn each call that passes the dispatcher into a record, before the backend sees it."""
+"""Turn each call that a hook has seen into a record, before the backend sees it."""
 
-import sys
 import threading
 from collections.abc import Iterator
-from threading import get_ident
+from sys import exc_info
 from time import sleep, time_ns
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,30 +17,28 @@ from ncclwatch.capture.guard import describe
 from ncclwatch.capture.journal import NO_BACKWARD, Journal, LiveCall
 from ncclwatch.capture.nccl_status import NcclStatus
 from ncclwatch.capture.shortcuts import close_shortcuts
-from ncclwatch.capture.signatures import Signature, tensors_at
+from ncclwatch.capture.signatures import Signature
 from ncclwatch.capture.waits import Waits, address_of, let_callbacks_finish
 from ncclwatch.model.ops import DTYPES, NO_PEER, REDUCE_OPS, State
 from ncclwatch.model.symptoms import NETWORK
-from ncclwatch.trace.header import seal
 from ncclwatch.trace.notes import Note, content_id, encode
 from ncclwatch.trace.slots import ISSUE
 
 DTYPE_CODES = {getattr(torch, str(name), None): code for code, name in enumerate(DTYPES)}
+DTYPE_CODES[None] = 0
 REDUCE_CODES: dict[int | None, int] = {code - 1: code for code in range(1, len(REDUCE_OPS))}
-THREAD_NOTE = Note.THREAD.value
 OTHER_DTYPE = DTYPES.index("other")
 # Arguments are checked at once. A launch that raises later than this was waiting for its peers.
 LONGEST_REJECTION_NS = 500_000_000
 GLOO_SETTLING_SECONDS = 0.01
-current_backward_pass, has_torch_function = (
-    torch._C._current_graph_task_id,
-    torch._C._has_torch_function,
-)
-numel, pack_issue = torch.Tensor.numel, ISSUE.pack
+current_backward_pass, pack_issue = torch._C._current_graph_task_id, ISSUE.pack
 
 
 class ThreadState(threading.local):
-    named = False  # a new thread may get the id of one that has ended
+    """Not looked up by id, since a new thread may get that of one that has ended."""
+
+    ident = 0
+    noted_in = -1  # the area of notes that holds its name
 
 
 class Recorder:
@@ -57,42 +55,31 @@ class Recorder:
     def issue(
         self,
         signature: Signature,
+        caller: FrameType | None,
         group: Any,
-        inputs: list[Any],
-        outputs: list[Any],
+        device_type: str | None,
+        dtype: Any,
+        numel_in: int,
+        numel_out: int,
         peer: int | None,  # in the group
         reduce_op: int | None,  # as c10d numbers it
         is_sync: bool,
-        args: tuple[Any, ...] = (),  # the operator's, for tags, splits and a barrier's device
+        tag: int = 0,
+        splits: list[list[int]] | None = None,
     ) -> LiveCall | None:
-        """The hot path. Its caller must be a function that the hook itself calls."""
-        data = inputs or outputs
-        if not (marked := data or tensors_at(args, signature.device_marker)):
-            return None
-        if has_torch_function(marked) or (outputs is not data and has_torch_function(outputs)):
-            with torch._C.DisableTorchFunction():  # a subclass or a mode must not see our questions
-                channel, numel_in, numel_out, dtype = self._measure(
-                    group, marked[0], inputs, outputs
-                )
-        else:
-            channel, numel_in, numel_out, dtype = self._measure(group, marked[0], inputs, outputs)
+        """The hot path. None where the group has no backend for the device."""
+        channel = self.channels.of(group).get(device_type)
         if channel is None:
             return None
         peer = NO_PEER if peer is None else channel.global_rank(peer)
-        tag = 0 if signature.tag is None else args[signature.tag]
-        reduce_code = REDUCE_CODES.get(reduce_op, 0)
-        splits_id = self._splits(signature, args) if signature.has_splits else 0
-
+        splits_id = self._note_splits(splits) if splits and any(splits) else 0
         backward = current_backward_pass()
-        site = self.sites.at(sys._getframe(2).f_back, backward != NO_BACKWARD)
-        if (
-            THREAD_NOTE,
-            thread := get_ident(),
-        ) not in self.journal.notes.stored or not self.threads.named:
-            self._name_thread(thread)
-        index, exceptions = next(self.indexes), self.exceptions
-        if exceptions.last_handled or sys.exc_info()[1] is not None:
-            exceptions.note_handled(index)
+        site = self.sites.at(caller, backward != NO_BACKWARD)
+        if self.threads.noted_in != self.journal.notes.area:
+            self._note_thread()
+        index, thread = next(self.indexes), self.threads.ident
+        if self.exceptions.last_handled or exc_info()[1] is not None:
+            self.exceptions.note_handled(index)
         lane = (
             channel.collectives if signature.is_collective else channel.lane(signature.role, peer)
         )
@@ -105,34 +92,24 @@ class Recorder:
         call.is_sync = is_sync and channel.on_host and site.in_c10d
         if channel.is_nccl and lane.latest is None:
             self.nccl.table_writers.add(call)
-        call.issue = seal(
-            pack_issue(
-                index,
-                seq,
-                now,
-                numel_in,
-                numel_out,
-                thread,
-                site.id,
-                splits_id,
-                tag,
-                channel.id,
-                peer,
-                signature.code,
-                dtype,
-                reduce_code,
-            )
+        call.issue = pack_issue(
+            index,
+            seq,
+            now,
+            numel_in,
+            numel_out,
+            thread,
+            site.id,
+            splits_id,
+            tag,
+            channel.id,
+            peer,
+            signature.code,
+            DTYPE_CODES.get(dtype, OTHER_DTYPE),
+            REDUCE_CODES.get(reduce_op, 0),
         )
         self.journal.add(call)
         return call
-
-    def _measure(
-        self, group: Any, marker: Any, inputs: list[Any], outputs: list[Any]
-    ) -> tuple[Channel | None, int, int, int]:
-        numel_in = inputs[0].numel() if len(inputs) == 1 else sum(map(numel, inputs))
-        numel_out = numel_in if outputs is inputs else sum(map(numel, outputs))
-        dtype = DTYPE_CODES.get(marker.dtype, OTHER_DTYPE) if inputs or outputs else 0
-        return self.channels.find(group, marker), numel_in, numel_out, dtype
 
     def returned_finished(self, call: LiveCall) -> None:
         call.lane.latest = call
@@ -188,24 +165,12 @@ class Recorder:
         if any(channel.on_host for channel in self.channels.all()):
             sleep(GLOO_SETTLING_SECONDS)
 
-    def withdraw(self, call: LiveCall) -> None:
-        """It never reached the backend."""
-        self.nccl.table_writers.discard(call)
-        call.lane.count -= 1
-        self.journal.close(call, State.REJECTED)
+    def _note_thread(self) -> None:
+        notes, thread = self.journal.notes, self.threads
+        thread.ident, thread.noted_in = threading.get_ident(), notes.area
+        notes.put(Note.THREAD, thread.ident, thread_name())
 
-    def _name_thread(self, ident: int) -> None:
-        self.journal.notes.put(Note.THREAD, ident, thread_name())
-        self.threads.named = True
-
-    def _splits(self, signature: Signature, args: tuple[Any, ...]) -> int:
-        if signature.input_splits is not None and signature.output_splits is not None:
-            splits = [args[signature.input_splits], args[signature.output_splits]]
-        else:
-            lists = (tensors_at(args, signature.inputs), tensors_at(args, signature.outputs))
-            splits = [[tensor.numel() for tensor in tensors] for tensors in lists]
-        if not any(splits):
-            return 0
+    def _note_splits(self, splits: list[list[int]]) -> int:
         payload = encode(splits)
         splits_id = content_id(payload)
         self.journal.notes.store((Note.SPLITS, splits_id), payload)

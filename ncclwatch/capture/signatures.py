@@ -49,3 +49,11 @@ def tensors_at(args: tuple[Any, ...], position: int | None) -> list[Any]:
     if value and type(value[0]) is list:
         return [tensor for inner in value for tensor in inner]
     return value
+
+
+def splits_in(args: tuple[Any, ...], signature: Signature) -> list[list[int]]:
+    """How an all-to-all divides its input and its output."""
+    if signature.input_splits is not None and signature.output_splits is not None:
+        return [args[signature.input_splits], args[signature.output_splits]]
+    lists = (tensors_at(args, signature.inputs), tensors_at(args, signature.outputs))
+    return [[tensor.numel() for tensor in tensors] for tensors in lists]

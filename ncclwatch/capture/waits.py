@@ -14,7 +14,8 @@ from ncclwatch.model.ops import LONGEST_OVERLAP, Awaited, State
 
 # Unwrapped, because this module is loaded before any hook is in place.
 get_future = Work.get_future
-word_at, FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+WORD = ctypes.sizeof(ctypes.c_size_t)
+FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))  # by id, in words
 FINISHED = State.FINISHED  # looking it up costs as much as a function call
 # The callbacks that a backend's thread still holds.
 callbacks: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -26,7 +27,7 @@ def address_of(work: Any) -> int:
     The wrapper that the dispatcher shows us is not the one that the caller later waits on, unless
     we hold it, and with it the call's tensors.
     """
-    return word_at(id(work) + FIRST_FIELD).value
+    return FIRST_FIELDS[id(work) // WORD]  # type: ignore[no-any-return]
 
 
 def let_callbacks_finish(patience: float) -> None:

@@ -96,7 +96,7 @@ class NoteWriter:
         self.area_size = header.note_area_size
         self.area_start = header.notes_offset
         self.other_area_start = header.notes_offset + self.area_size
-        self.used = 0
+        self.used = self.area = 0  # `area` counts the switches
         self.stored: dict[Key, bytes] = {}  # what the current area holds
         self.serials = count(1)
         # Re-entrant, because a signal handler may issue a collective in mid-write.
@@ -119,7 +119,7 @@ class NoteWriter:
     def _switch_areas(self) -> None:
         previous, wanted = self.stored, list(self.wanted())
         self.area_start, self.other_area_start = self.other_area_start, self.area_start
-        self.stored, self.used = {}, 0
+        self.stored, self.used, self.area = {}, 0, self.area + 1
         for key in wanted:
             payload = previous.pop(key, None)
             if payload is not None and self.used + len(payload) <= self.area_size // 2:

@@ -6,11 +6,11 @@ how it went and is rewritten, so a torn rewrite cannot cost the record itself.
 
 import mmap
 import struct
-import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
 from typing import Any, Protocol
+from zlib import crc32
 
 import numpy as np
 
@@ -36,6 +36,9 @@ SLOT = np.dtype(
     ]
 )
 pack_outcome = OUTCOME.pack
+# These take each block with its checksum.
+pack_slot = struct.Struct(f"<{ISSUE.size}sI{OUTCOME.size}sI").pack
+pack_second_half = struct.Struct(f"<{OUTCOME.size}sI").pack
 OUTCOME_OFFSET = ISSUE.size + 4
 SEALED_SLOT = seal(bytes(ISSUE.size)) + seal(bytes(OUTCOME.size))
 
@@ -51,7 +54,7 @@ class Entry(Protocol):
     awaited: int
     overlap: int
     slot: int
-    issue: bytes  # the sealed first half
+    issue: bytes  # the first half, without its checksum
 
     @property
     def must_stay(self) -> bool: ...
@@ -73,8 +76,9 @@ class SlotWriter:
             slot = self._free_slot(slot)
         replaced, self.owners[slot] = self.owners[slot], entry
         entry.slot = slot
-        start = HEADER_SIZE + slot * SLOT_SIZE
-        self.memory[start : start + SLOT_SIZE] = entry.issue + _outcome(entry)
+        start, issue, outcome = HEADER_SIZE + slot * SLOT_SIZE, entry.issue, _outcome(entry)
+        block = pack_slot(issue, crc32(issue), outcome, crc32(outcome))
+        self.memory[start : start + SLOT_SIZE] = block
         return replaced
 
     def update(self, entry: Entry) -> bool:
@@ -82,7 +86,7 @@ class SlotWriter:
         start = HEADER_SIZE + entry.slot * SLOT_SIZE
         while True:
             self.updates = turn = self.updates + 1
-            block = _outcome(entry)
+            block = pack_second_half(outcome := _outcome(entry), crc32(outcome))
             if self.owners[entry.slot] is not entry:
                 return False
             self.memory[start + OUTCOME_OFFSET : start + SLOT_SIZE] = block
@@ -106,9 +110,7 @@ class SlotWriter:
 
 
 def _outcome(e: Entry) -> bytes:
-    return seal(
-        pack_outcome(e.index, e.seq, e.blocked_ns, e.finished_ns, e.state, e.awaited, e.overlap)
-    )
+    return pack_outcome(e.index, e.seq, e.blocked_ns, e.finished_ns, e.state, e.awaited, e.overlap)
 
 
 def without_unused_slots(ring: bytes) -> bytes:
@@ -148,12 +150,12 @@ def read_slots(ring: bytes) -> tuple[dict[str, Column], int]:
 @lru_cache(maxsize=1024)
 def _checksum_of_sealed(slot_count: int) -> int:
     """All runs of sealed blocks with the same lengths share one CRC, so one pass clears all."""
-    return zlib.crc32(SEALED_SLOT * slot_count)
+    return crc32(SEALED_SLOT * slot_count)
 
 
 def _check_seals(ring: bytes) -> tuple[Any, Any]:
     slot_count = len(ring) // SLOT_SIZE
-    if zlib.crc32(ring) == _checksum_of_sealed(slot_count):
+    if crc32(ring) == _checksum_of_sealed(slot_count):
         return np.ones(slot_count, bool), np.ones(slot_count, bool)
     view, starts = memoryview(ring), range(0, len(ring), SLOT_SIZE)
     return (
