@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from ncclwatch.model.known_errors import KNOWN_ERRORS
 from ncclwatch.model.process import Ending, Origin, Raised
 from tests.synthetic import Script
 
@@ -91,3 +92,23 @@ def test_a_timeout_that_ended_a_thread_counts_though_its_rank_went_on():
     script[1].call("all_reduce", script.world, 22.1, 22.2)
     script[0].call("all_reduce", metrics, 22.3, 22.4, error=PEER_GONE, thread=2)
     assert answer(script) == ("deadlock", [0, 1])
+
+
+def test_a_known_error_that_is_still_unwinding_gets_its_remedy():
+    script, error = Script(3).warm_up(), "torch.OutOfMemoryError: CUDA out of memory."
+    script.together("all_reduce", script.world, 10, but=[1])
+    cleanup = script[1].call("barrier", script.world, 10.1)
+    handled = Raised(Origin.HANDLED, script[1].clock(10), error, (), "MainThread", cleanup["index"])
+    script[1].fields["raised"] = [handled]
+    assert answer(script) == ("crash", [1])
+    assert script.verdict().advice == [KNOWN_ERRORS["cuda memory"].advice]
+
+
+@pytest.mark.parametrize(
+    "error", ["OSError: [Errno 98] Address already in use", "OSError: [Errno 113] No route to host"]
+)
+def test_a_scripts_own_network_error_is_not_taken_for_the_backends(error):
+    script = Script(2).warm_up()
+    end(script[1], 5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
+    assert answer(script) == ("crash", [1])
+    assert script.verdict().advice == ["Fix the error at train.py:1."]

@@ -1,6 +1,4 @@
-"""Verdicts that rest on an error's text alone, and so name no rank."""
-
-from dataclasses import replace
+"""What an error's text alone tells: advice, and verdicts that name no rank."""
 
 from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.model.frames import telling_frame
@@ -27,7 +25,9 @@ def find_unowned_error(job: Job, failures: list[Failure]) -> Verdict | None:
     error = max(errors, key=lambda error: recognize(error.exception) is not None)
     known, frame = recognize(error.exception), telling_frame(error.stack)
     kind: Kind = (known.kind if known else "crash") if by_ranks else "startup"
-    advice = [] if known else [f"Fix the error{f' at {frame.place}' if frame else ''}."]
+    advice = known_advice(kind, job, failures)
+    if not known:
+        advice.append(f"Fix the error{f' at {frame.place}' if frame else ''}.")
     if error.origin in (Origin.CALLBACK, Origin.THREAD):
         advice.append("The error was swallowed, so whatever waits for that result waits for ever.")
     summary = (
@@ -41,30 +41,20 @@ def find_known_error(job: Job, failures: list[Failure]) -> Verdict | None:
     """An error that is no fault of the rank that reports it."""
     for text in _first_errors(job, failures):
         if (known := recognize(text)) and not known.is_own:
-            summary = known.cause.partition(". ")[0].rstrip(".")
-            summary = summary[0].lower() + summary[1:]
+            cause, _, advice = known.advice.partition(". ")
+            summary = cause[0].lower() + cause[1:]
             unowned = [_finding(error) for error in job.unowned if error.exception == text][:1]
-            return Verdict(known.kind, [], "medium", summary, echo_findings(failures) or unowned)
+            evidence = echo_findings(failures) or unowned
+            return Verdict(known.kind, [], "medium", summary, evidence, [advice])
     return None
 
 
-def with_remedy(verdict: Verdict, job: Job, failures: list[Failure]) -> Verdict:
-    """Put the cause and the remedy of a known error first."""
-    of_culprits = [failure for failure in failures if failure.rank in verdict.culprits]
-    texts = _first_errors(job, of_culprits or failures)
-    errors = list(filter(None, map(recognize, texts)))
-    fitting = [error for error in errors if error.kind == verdict.kind]
+def known_advice(kind: Kind, job: Job, failures: list[Failure]) -> list[str]:
+    """That of the first known error of this kind, if the ranks or the log show one."""
+    errors = list(filter(None, map(recognize, _first_errors(job, failures))))
+    fitting = [error for error in errors if error.kind == kind]
     # Any error in the launcher itself is a failed start.
-    known = next(iter(fitting or (errors if verdict.kind == "startup" else ())), None)
-    if known is None or (verdict.kind == "mismatch" and verdict.advice):
-        return verdict
-    was_killed = verdict.kind == "crash" and of_culprits and not of_culprits[0].exception
-    verdict = replace(verdict, advice=verdict.advice[1:]) if was_killed else verdict
-    is_said = known.cause.rstrip(".").lower() == verdict.summary.lower()
-    return replace(
-        verdict,
-        advice=[f"{'' if is_said else known.cause} {known.remedy}".strip(), *verdict.advice],
-    )
+    return [error.advice for error in fitting or (errors if kind == "startup" else [])][:1]
 
 
 def _first_errors(job: Job, failures: list[Failure]) -> list[str]:

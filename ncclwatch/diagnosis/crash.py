@@ -2,12 +2,8 @@
 
 import signal
 
-from ncclwatch.diagnosis.failures import (
-    Failure,
-    as_failure,
-    failure_findings,
-    told_of,
-)
+from ncclwatch.diagnosis.by_error import known_advice
+from ncclwatch.diagnosis.failures import Failure, as_failure, failure_findings, told_of
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings
@@ -42,41 +38,45 @@ def unwinding_into(standing: Standing, row: int) -> Failure | None:
 def describe_crash(graph: WaitGraph, crashes: list[Failure], failures: list[Failure]) -> Verdict:
     first, culprits = crashes[0], sorted(crash.rank for crash in crashes)
     standing, who = graph.scene.everyone[first.rank], ranks_named(culprits)
-    rank = standing.rank
+    rank, stack = standing.rank, first.stack or standing.last_call_site
     process = agree(culprits, rank.whereabouts, "")
     text = sentence(f"{who}{process} {told_of(culprits, first)}")
     text += "" if first.stack or not standing.last_call_site else ". The last call was"
     labels = rank.labels_at(first.at + standing.offset)
-    evidence = [Finding("culprit", text, culprits, first.stack or standing.last_call_site, labels)]
+    evidence = [Finding("culprit", text, culprits, stack, labels)]
     waits = [wait for wait in graph.leading_to(culprits) if wait.waiter.rank.is_live]
     evidence += waiter_findings(waits, culprits)
     others = [failure for failure in failures if failure.rank not in culprits]
     evidence += failure_findings(others)
 
-    frame = telling_frame(first.stack or standing.last_call_site)
-    place = frame.place if frame else "its last call"
-    exit_code = first.ending.exit_code if first.ending else None
     known = recognize(first.exception)
-    if known:
-        advice = ""
-    elif first.exception:
-        advice = "Fix the error at {place}."
-        are_echoes = others and not any(f.exception and not f.echo for f in others)
-        advice += " The errors of the others follow from it." if are_echoes else ""
-    else:
-        advice = SIGNAL_ADVICE.get(exit_code, "See the output of {who}, and the logs of {host}.")
-    stall = waits[0].as_stall() if waits else None
-    certain = first.exception or first.stack or exit_code == -signal.SIGKILL
+    kind = known.kind if known and known.is_own else "crash"
+    advice = known_advice(kind, graph.job, crashes)
+    # A log may know why a rank was killed, but an exception needs an answer of its own.
+    is_explained = known and known.is_own if first.exception else advice
+    if not is_explained:
+        frame = telling_frame(stack)
+        place, host = frame.place if frame else "its last call", rank.host or "its host"
+        advice.append(_general_advice(first, others).format(who=who, place=place, host=host))
+    certain = first.exception or first.stack or first.exit_code == -signal.SIGKILL
     return Verdict(
-        kind=known.kind if known and known.is_own else "crash",
+        kind=kind,
         culprits=culprits,
         confidence="high" if certain else "medium",
         summary=f"{who} {told_of(culprits, first).partition(':')[0]}"
         + (", before any other rank failed" if others else ""),
         evidence=evidence,
-        advice=[advice.format(host=rank.host or "its host", place=place, who=who)]
-        if advice
-        else [],
-        stall=stall,
+        advice=advice,
+        stall=waits[0].as_stall() if waits else None,
         proven=any(wait.is_for_good for wait in waits),
     )
+
+
+def _general_advice(first: Failure, others: list[Failure]) -> str:
+    if not first.exception:
+        return SIGNAL_ADVICE.get(
+            first.exit_code, "See the output of {who}, and the logs of {host}."
+        )
+    are_echoes = others and all(other.echo or not other.exception for other in others)
+    follow = " The errors of the others follow from it." if are_echoes else ""
+    return "Fix the error at {place}." + follow

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ncclwatch.diagnosis.bare_stacks import describe_stacks
-from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error, with_remedy
+from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error
 from ncclwatch.diagnosis.clocks import ROUGH_SECONDS, clock_offsets
 from ncclwatch.diagnosis.crash import describe_crash, unwinding_into
 from ncclwatch.diagnosis.deadlock import find_deadlock
@@ -106,8 +106,7 @@ class Case:
             or describe_unknown(self.stalled, self.failures)
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
-        verdict = self._unequal_groups(verdict) or verdict
-        verdict = with_quotes(with_remedy(verdict, self.job, self.failures), self.job)
+        verdict = with_quotes(self._unequal_groups(verdict) or verdict, self.job)
         if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
             verdict = replace(verdict, stall=None)  # nothing says when it began
         return replace(verdict, path=self.job.path, notices=self.job.notices)
@@ -151,7 +150,8 @@ class Case:
         proof = find_deadlock(self.blocked)
         deadlock = proof if proof and proof.confidence == "high" else find_deadlock(self.stalled)
         straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
-        found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
+        device = find_device(self.stalled, self.failures)
+        found = [verdict for verdict in (exited, deadlock, straggler, device) if verdict]
         if not found:
             unowned = None if self.crashes else find_unowned_error(self.job, self.failures)
             return unowned or find_transport(self.stalled, self.failures)

@@ -34,6 +34,10 @@ class Failure:
     ending: Ending | None = None
 
     @property
+    def exit_code(self) -> int | None:
+        return self.ending.exit_code if self.ending else None
+
+    @property
     def is_timed_exactly(self) -> bool:
         return self.ending is None or self.ending.witnessed or bool(self.ending.script_ended_at)
 

@@ -42,8 +42,8 @@ def _is_alike(failure: Failure, first: Failure) -> bool:
 def _may_be_deliberate_or_provoked(job: Job, first: Failure, alike: list[Failure]) -> bool:
     if was_aborted_by_backend(first):
         return bool(job.missing_ranks) or len(alike) == job.world_size > 1
-    chose_its_code = not first.exception and first.ending and (first.ending.exit_code or 0) > 0
-    return bool(chose_its_code) and len(alike) == len(job.ranks)
+    chose_its_code = not first.exception and (first.exit_code or 0) > 0
+    return chose_its_code and len(alike) == len(job.ranks)
 
 
 def _first_to_die(job: Job, alike: list[Failure]) -> list[Failure]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ncclwatch.diagnosis.alignment import counts_alike
+from ncclwatch.diagnosis.by_error import known_advice
 from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
 from ncclwatch.diagnosis.failures import Failure, echo_findings, first_of_each_rank
 from ncclwatch.diagnosis.graph import WaitGraph
@@ -20,7 +21,7 @@ from ncclwatch.model.wording import agree, ranks_named
 ALIVE_SECONDS = 0.1
 
 
-def find_device(graph: WaitGraph) -> Verdict | None:
+def find_device(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
     """A call that needs everyone is finished on most members, and still pending on a few."""
     found: list[tuple[list[Wait], list[int]]] = []
     for (key, seq), waits in _calls_that_all_entered(graph).items():
@@ -43,6 +44,9 @@ def find_device(graph: WaitGraph) -> Verdict | None:
         evidence[-1] = replace(
             evidence[-1], text=f"{evidence[-1].text}, which has finished on {ranks_named(done)}"
         )
+    of_culprits = [failure for failure in failures if failure.rank in culprits]
+    advice = known_advice("device", graph.job, of_culprits or failures)
+    advice.append(f"Check `nvidia-smi -q` and `dmesg` for Xid errors on {hosts or 'the host'}.")
     return Verdict(
         kind="device",
         culprits=culprits,
@@ -50,7 +54,7 @@ def find_device(graph: WaitGraph) -> Verdict | None:
         summary=f"the {agree(culprits, 'GPU', 'GPUs')} of {ranks_named(culprits)} stopped"
         " confirming work",
         evidence=evidence + waiter_findings(graph.leading_to(culprits), culprits),
-        advice=[f"Check `nvidia-smi -q` and `dmesg` for Xid errors on {hosts or 'the host'}."],
+        advice=advice,
         stall=graph.stall,
     )
 
@@ -76,7 +80,7 @@ def find_transport(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
             f" and it {'failed' if failures else 'hangs'}",
             evidence=waiter_findings([] if explicit else [*waits, *graph.chain])
             + echo_findings(failures),
-            advice=[advice],
+            advice=[*known_advice("transport", graph.job, failures), advice],
             stall=graph.stall,
         )
     return None

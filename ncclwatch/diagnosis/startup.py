@@ -1,10 +1,11 @@
 """The launch or the rendezvous failed, with no rank of its own at fault."""
 
+from ncclwatch.diagnosis.by_error import known_advice
 from ncclwatch.diagnosis.failures import Failure, echo_findings
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.calls import INIT, SetupCall
-from ncclwatch.model.known_errors import KNOWN_ERRORS, recognize
+from ncclwatch.model.known_errors import KNOWN_ERRORS
 from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import ranks_named
 
@@ -19,9 +20,7 @@ def find_startup(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
     # While ranks without a trace may yet come, they may as well be stragglers on another node.
     if not failed and not (joining and not graph.job.missing_ranks):
         return None
-    advice = (
-        [] if failed and recognize(failed[0].exception) else [KNOWN_ERRORS["rendezvous"].remedy]
-    )
+    advice = known_advice("startup", graph.job, failures) or [KNOWN_ERRORS["rendezvous"].remedy]
     if missing := graph.job.missing_ranks:
         advice.append(f"There is no sign that {ranks_named(missing)} started.")
     return Verdict(

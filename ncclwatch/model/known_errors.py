@@ -18,6 +18,10 @@ class KnownError(NamedTuple):
         """Whether the rank that reports it is the one at fault."""
         return self.kind in ("crash", "device")
 
+    @property
+    def advice(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
 
 KNOWN_ERRORS = {
     "broken gpu": KnownError(
