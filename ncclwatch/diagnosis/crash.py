@@ -8,16 +8,15 @@ from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.frames import telling_frame
-from ncclwatch.model.known_errors import recognize
+from ncclwatch.model.known_errors import KNOWN_ERRORS, SIGKILL_REMEDY, recognize
 from ncclwatch.model.process import Origin
 from ncclwatch.model.verdict import Finding, Verdict
 from ncclwatch.model.wording import agree, ranks_named, sentence
 
+KILLED = f"{KNOWN_ERRORS['killed'].cause} {SIGKILL_REMEDY}"
 SIGNAL_ADVICE: dict[int | None, str] = {
-    None: "That is how SIGKILL looks, most often sent for running out of memory. See `dmesg -T` on"
-    " {host}, or the job's accounting, and check that the host is still up.",
-    -signal.SIGKILL: "Most often the kernel or the scheduler ran out of memory: see `dmesg -T` on"
-    " {host}, or the job's accounting. Use fewer loader workers, or ask for more memory.",
+    None: "If {host} is still up, this looks like a kill. " + KILLED,
+    -signal.SIGKILL: KILLED,
     -signal.SIGSEGV: "Native code crashed at {place}. Check that library's build against torch's,"
     " or get a core dump with `ulimit -c unlimited`.",
     -signal.SIGBUS: "A mapped file ran out of room at {place}. Check that /dev/shm is not full.",

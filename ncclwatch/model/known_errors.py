@@ -23,6 +23,10 @@ class KnownError(NamedTuple):
         return f"{self.cause} {self.remedy}"
 
 
+SIGKILL_REMEDY = (
+    "See `dmesg -T` on {host}, or the job's accounting. Use fewer loader workers, or ask for more"
+    " memory."
+)
 KNOWN_ERRORS = {
     "broken gpu": KnownError(
         r"uncorrectable (ECC|NVLink)|fallen off the bus|GPU is lost|\bXid\b|ECC error",
@@ -61,7 +65,7 @@ KNOWN_ERRORS = {
         r"^SIGKILL:",
         "crash",
         "SIGKILL most often means that the host ran out of memory.",
-        "See `dmesg -T` or the job's accounting. Use fewer loader workers, or ask for more memory.",
+        SIGKILL_REMEDY.format(host="that host"),
     ),
     "node": KnownError(
         r"^Node failure:",
