@@ -23,7 +23,7 @@ Events = Iterator[tuple[Hashable, float]]
 def clock_offsets(job: Job) -> dict[str, float]:
     """How far each host's clock is ahead of the first host's; 0 where nothing ties them."""
     hosts = list(dict.fromkeys(rank.host for rank in job.ranks.values()))
-    if not any(rank.source == "trace" for rank in job.ranks.values()):
+    if not any(rank.has_measured_times for rank in job.ranks.values()):
         return dict.fromkeys(hosts, 0.0)  # their source has put them on one timeline
     islands = {host: {host: 0.0} for host in hosts}
     for events_of, least_gap in ((_shared_ends, 0.0), (_shared_starts, ROUGH_SECONDS)):

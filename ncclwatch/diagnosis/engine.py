@@ -107,7 +107,7 @@ class Case:
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
         verdict = with_quotes(self._unequal_groups(verdict) or verdict, self.job)
-        if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
+        if not any(rank.has_durations for rank in self.job.ranks.values()):
             verdict = replace(verdict, stall=None)  # nothing says when it began
         return replace(verdict, path=self.job.path, notices=self.job.notices)
 

@@ -41,8 +41,8 @@ class Delay(NamedTuple):
 
 def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
     """`slow`, or the healthy verdict with what each rank has cost."""
-    if any(rank.source != "trace" for rank in scene.job.ranks.values()):
-        return healthy  # only traces say how long calls took
+    if not all(rank.has_measured_times for rank in scene.job.ranks.values()):
+        return healthy
     worst: dict[int, Delay] = {}
     notes: list[Finding] = []
     for key, parts in lanes_of(scene).items():

@@ -163,7 +163,9 @@ def _swallowed_error(standing: Standing) -> Iterator[Finding]:
     ]
     for raised in sorted(suspects, key=lambda raised: raised.origin is not Origin.TASK)[-1:]:
         ago = duration(standing.at + standing.offset - raised.at)
-        text = f"Likely cause, {ago} earlier" if standing.rank.source == "trace" else "Likely cause"
+        text = (
+            f"Likely cause, {ago} earlier" if standing.rank.has_measured_times else "Likely cause"
+        )
         text += f": {' '.join(SWALLOWED[raised.origin].format(thread=raised.thread).split())}"
         text += f" {raised.exception.splitlines()[0]}"
         yield Finding("cause", text, [standing.rank.rank], raised.stack)
@@ -173,7 +175,7 @@ def _advice(graph: WaitGraph, sightings: dict[int, Sighting], ongoing: bool) -> 
     number, seen = next(iter(sightings.items()))
     who, frame = ranks_named(sightings), telling_frame(next(iter(seen.helpers), seen.stack))
     place = frame.place if frame else "its last call"
-    if graph.standings[number].rank.source in ("log", "dump") and seen.activity is None:
+    if not graph.standings[number].rank.was_seen_running and seen.activity is None:
         return (
             f"Look at what {who} did after {place if frame else 'the last step'}. For a stack, run"
             " `ncclwatch attach` while the job hangs, or add ncclwatch.enable()."

@@ -86,6 +86,6 @@ class Wait:
 
     def as_stall(self) -> Stall:
         rank = self.waiter.rank
-        is_now = self.waiter.is_past(rank.observed_at) and rank.source in ("trace", "stacks")
+        is_now = self.waiter.is_past(rank.observed_at) and rank.was_seen_running
         ongoing = is_now and not self.waiter.dead
         return Stall(self.since + self.waiter.offset, self.seconds, self.timeout, ongoing)

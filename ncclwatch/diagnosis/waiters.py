@@ -64,7 +64,7 @@ def waiter_finding(waits: list[Wait], part: Part, name_holders: bool = False) ->
     call = longest.call
     ongoing = longest.as_stall().ongoing
     verb = f"{agree(ranks, 'has', 'have')} waited" if ongoing else "waited"
-    if longest.waiter.rank.source in ("trace", "log"):  # the others do not say for how long
+    if longest.waiter.rank.has_durations:
         verb += f" {duration(longest.seconds)}"
     elif ongoing:
         verb = agree(ranks, "waits", "wait")

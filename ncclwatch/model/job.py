@@ -58,9 +58,23 @@ class Rank:
     quotes: list[Quote] = field(default_factory=list)  # the most telling first
 
     @property
+    def was_seen_running(self) -> bool:
+        """Logs and dumps tell only of the past."""
+        return self.source in ("trace", "stacks")
+
+    @property
+    def has_durations(self) -> bool:
+        """Whether the evidence says how long it waited."""
+        return self.source in ("trace", "log")
+
+    @property
+    def has_measured_times(self) -> bool:
+        """Whether all of its times were read off its host's clock, and none is made up."""
+        return self.source == "trace"
+
+    @property
     def is_live(self) -> bool:
-        """Whether it was seen as a running process. Logs and dumps tell of the past."""
-        return self.ending is None and self.source in ("trace", "stacks")
+        return self.ending is None and self.was_seen_running
 
     @property
     def whereabouts(self) -> str:
