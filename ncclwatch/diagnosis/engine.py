@@ -9,13 +9,13 @@ from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error
 from ncclwatch.diagnosis.clocks import ROUGH_SECONDS, clock_offsets
 from ncclwatch.diagnosis.crash import describe_crash, unwinding_into
 from ncclwatch.diagnosis.deadlock import find_deadlock
+from ncclwatch.diagnosis.device import find_device
 from ncclwatch.diagnosis.disagreements import Disagreement, first_disagreement
 from ncclwatch.diagnosis.exited import find_exited
 from ncclwatch.diagnosis.failures import failures_in, first_of_each_rank, was_aborted_by_backend
 from ncclwatch.diagnosis.first_failure import crashes_in
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.group_setup import find_unequal_groups
-from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, find_transport
 from ncclwatch.diagnosis.healthy import describe_healthy
 from ncclwatch.diagnosis.merging import followed_by, together
 from ncclwatch.diagnosis.mismatch import describe_mismatch, traced_to_divergence
@@ -26,6 +26,7 @@ from ncclwatch.diagnosis.slow import judge_pace
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.startup import find_startup
 from ncclwatch.diagnosis.straggler import find_straggler, find_straggler_of_killed_job
+from ncclwatch.diagnosis.transport import find_broken_connection, find_transport
 from ncclwatch.diagnosis.unknown import describe_unknown
 from ncclwatch.model.calls import SetupCall
 from ncclwatch.model.collector import no_garbage_collection

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
+from ncclwatch.diagnosis.alignment import counts_alike
 from ncclwatch.diagnosis.components import dead_ends, reachable
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.threads import is_free
 from ncclwatch.diagnosis.wait import Wait
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.verdict import Stall
 
 # A rank points to the set that holds up its call, and the set points to its ranks.
@@ -49,6 +51,16 @@ class WaitGraph:
         """The waits in the chain that those ranks hold up, directly or through others."""
         reached = _upstream(self.chain, ranks)
         return [wait for wait in self.chain if wait.holders in reached]
+
+    def calls_that_all_entered(self) -> dict[tuple[LaneKey, int], list[Wait]]:
+        """The waits that no member holds up, by lane and number."""
+        calls: dict[tuple[LaneKey, int], list[Wait]] = defaultdict(list)
+        for wait in self.unexplained:
+            if wait.lane and wait.confirmed and wait.lane.members:
+                calls[wait.lane, wait.seq].append(wait)
+        parts = self.scene.positions.parts
+        # Where the numbers were only guessed to line up, the calls were not compared.
+        return {at: waits for at, waits in calls.items() if counts_alike(at[0], parts[at[0]])}
 
     def _keep_lasting_waits(self) -> None:
         """A young wait is only part of the hang where it leads to a rank that stands still."""
