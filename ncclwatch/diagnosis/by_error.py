@@ -1,6 +1,7 @@
 """What an error's text alone tells: advice, and verdicts that name no rank."""
 
-from ncclwatch.diagnosis.failures import Failure, echo_findings
+from ncclwatch.diagnosis.failure_findings import echo_findings
+from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.model.frames import telling_frame
 from ncclwatch.model.job import Job
 from ncclwatch.model.known_errors import recognize

@@ -3,7 +3,8 @@
 import signal
 
 from ncclwatch.diagnosis.by_error import known_advice
-from ncclwatch.diagnosis.failures import Failure, as_failure, failure_findings, told_of
+from ncclwatch.diagnosis.failure_findings import failure_findings, told_of
+from ncclwatch.diagnosis.failures import Failure, as_failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from ncclwatch.diagnosis.failures import Failure, echo_findings
+from ncclwatch.diagnosis.failure_findings import echo_findings
+from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.sighting import samples_during
 from ncclwatch.diagnosis.standing import Standing

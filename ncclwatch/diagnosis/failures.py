@@ -2,7 +2,6 @@
 
 import re
 import signal
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,11 +13,11 @@ from ncclwatch.model.job import NS, Job, Rank
 from ncclwatch.model.ops import OPS, State
 from ncclwatch.model.process import Ending, Origin, Raised
 from ncclwatch.model.symptoms import TIMEOUT, is_about_peers, is_echo
-from ncclwatch.model.verdict import Finding
-from ncclwatch.model.wording import agree, ranks_named, sentence
 
 # A call that says "timed out" sooner than this found its connection already broken.
 SHORTEST_LIMIT = 0.5
+# A teardown this close to the sight of an exception was made while handling it.
+UNWINDING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _tore_down_after(rank: Rank, raised: Raised) -> bool:
     if last is None or last.function != DESTROY or last.members or raised.call_index:
         return False
     interrupted = raised.exception.startswith("KeyboardInterrupt")
-    return not interrupted and abs(last.issued_at - raised.at) < SHORTEST_LIMIT
+    return not interrupted and abs(last.issued_at - raised.at) < UNWINDING_SECONDS
 
 
 def _failed_calls(rank: Rank, offset: float) -> Iterator[Failure]:
@@ -135,27 +134,3 @@ def was_aborted_by_backend(failure: Failure) -> bool:
     """Gloo's and NCCL's own threads abort a rank, often for the fault of another."""
     ending = failure.ending
     return bool(ending and ending.exit_code == -signal.SIGABRT and not ending.stack)
-
-
-def failure_findings(failures: list[Failure]) -> list[Finding]:
-    """Each rank's first failure. Echoes come last: a peer's going explains them."""
-    alike: dict[str, list[Failure]] = defaultdict(list)
-    for failure in sorted(first_of_each_rank(failures).values(), key=lambda failure: failure.echo):
-        alike[
-            f"{failure.call} {bool(failure.timed_out_after)}" if failure.echo else failure.text
-        ].append(failure)
-    findings = []
-    for group in alike.values():
-        ranks = sorted(failure.rank for failure in group)
-        text = sentence(f"{ranks_named(ranks)} {told_of(ranks, group[0])}")
-        findings.append(Finding("failure", text, ranks, group[0].stack))
-    return findings
-
-
-def echo_findings(failures: list[Failure]) -> list[Finding]:
-    """What the backend told the ranks, without the launcher's clean-up after it."""
-    return failure_findings([failure for failure in failures if failure.echo])
-
-
-def told_of(ranks: list[int], failure: Failure) -> str:
-    return re.sub("^was ", agree(ranks, "was ", "were "), failure.text)

@@ -1,7 +1,8 @@
 """The launch or the rendezvous failed, with no rank of its own at fault."""
 
 from ncclwatch.diagnosis.by_error import known_advice
-from ncclwatch.diagnosis.failures import Failure, echo_findings
+from ncclwatch.diagnosis.failure_findings import echo_findings
+from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.calls import INIT, SetupCall

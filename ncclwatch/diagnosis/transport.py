@@ -1,7 +1,8 @@
 """Every member entered the call correctly, and it still hung or failed."""
 
 from ncclwatch.diagnosis.by_error import known_advice
-from ncclwatch.diagnosis.failures import Failure, echo_findings, first_of_each_rank
+from ncclwatch.diagnosis.failure_findings import echo_findings
+from ncclwatch.diagnosis.failures import Failure, first_of_each_rank
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.waiters import waiter_findings

@@ -1,6 +1,7 @@
 """Something is wrong, and the evidence cannot say what. Say what it does show."""
 
-from ncclwatch.diagnosis.failures import Failure, failure_findings
+from ncclwatch.diagnosis.failure_findings import failure_findings
+from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.waiters import waiter_findings
 from ncclwatch.model.verdict import Finding, Verdict
