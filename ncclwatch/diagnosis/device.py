@@ -22,7 +22,7 @@ def find_device(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
         if waits[0].on_host or not NEEDS_EVERYONE[waiter.columns["op"][rows]].all():
             continue
         done = [s.rank.rank for s, lane in parts.items() if _is_seen_past(s, lane, seq)]
-        stuck = [w for w in waits if w.is_settled and w.waiter.oldest_queued == w.source]
+        stuck = [w for w in waits if w.is_settled and w.waiter.oldest_queued == w.entry]
         if not stuck or len(done) < len(stuck) or len(done) + len(stuck) < len(parts):
             continue
         found.append((stuck, done))

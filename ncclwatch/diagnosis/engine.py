@@ -114,7 +114,7 @@ class Case:
 
     def _unequal_groups(self, verdict: Verdict) -> Verdict | None:
         """Only for a hang that nothing else explains, since many jobs get away with it."""
-        in_setup = any(isinstance(wait.source, SetupCall) for wait in self.stalled.chain)
+        in_setup = any(isinstance(wait.entry, SetupCall) for wait in self.stalled.chain)
         suspect_kinds = ("transport", "unknown", *["deadlock"] * in_setup)
         has_hung = verdict.stall or any(failure.echo for failure in self.failures[:1])
         found = (
@@ -159,7 +159,7 @@ class Case:
         hang = together(found)
         graph = self.fallen if exited else self.blocked
         in_cycle = (w for w in graph.chain if deadlock and w.rank in deadlock.culprits)
-        calls = ((w.waiter, w.source) for w in in_cycle if isinstance(w.source, int))
+        calls = ((w.waiter, w.entry) for w in in_cycle if isinstance(w.entry, int))
         if crash := self._unwinding(calls, hang):
             return crash
         return traced_to_divergence(graph, hang)

@@ -52,7 +52,7 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     if aborted := [failure.rank for failure in failures if was_aborted_by_backend(failure)]:
         text = f"The backend aborted {ranks_named(aborted)} as a result"
         evidence.append(Finding("note", text, aborted))
-    stuck = [w for w in graph.stalled if w.confirmed and found.rows.get(w.waiter) == w.source]
+    stuck = [w for w in graph.stalled if w.confirmed and found.rows.get(w.waiter) == w.entry]
 
     where = f"call #{found.seq} of {key.group.label}"
     everyone = ranks_named([rank for side in found.sides for rank in side])

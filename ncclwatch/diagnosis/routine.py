@@ -16,9 +16,9 @@ def break_of_routine(waits: list[Wait]) -> Finding | None:
 
 
 def _left_out(wait: Wait) -> Finding | None:
-    if not isinstance(wait.source, int) or not wait.source:
+    if not isinstance(wait.entry, int) or not wait.entry:
         return None
-    sites = wait.waiter.columns["stack"][: wait.source + 1]
+    sites = wait.waiter.columns["stack"][: wait.entry + 1]
     followers = np.flatnonzero(sites[:-2] == sites[-2]) + 1
     is_routine = len(followers) >= FEWEST_REPEATS and len(set(sites[followers])) == 1
     # A call that it has never made before may only be the end of a loop.

@@ -31,7 +31,7 @@ def _blocked(graph: WaitGraph) -> Iterator[Waiting]:
             alike[wait.lane, wait.seq, wait.holders, wait.site].append(wait)
     for waits in alike.values():
         first = waits[0]
-        rows = {w.rank: w.source if isinstance(w.source, int) else None for w in waits}
+        rows = {w.rank: w.entry if isinstance(w.entry, int) else None for w in waits}
         yield Waiting(rows, first.call, first.holders, first.unseen, first.since, first.seconds)
 
 

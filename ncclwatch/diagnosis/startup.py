@@ -15,7 +15,7 @@ def find_startup(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
     joining = [
         wait
         for wait in graph.unexplained
-        if isinstance(wait.source, SetupCall) and wait.source.function == INIT
+        if isinstance(wait.entry, SetupCall) and wait.entry.function == INIT
     ]
     failed = [failure for failure in failures[:1] if failure.call == INIT]
     # While ranks without a trace may yet come, they may as well be stragglers on another node.

@@ -21,7 +21,7 @@ class Wait:
     """
 
     waiter: Standing
-    source: int | SetupCall  # a row of the waiter's records, or a call that makes a group
+    entry: int | SetupCall  # a row of the waiter's records, or a call that makes a group
     lane: LaneKey | None
     since: float
     timeout: float | None
@@ -48,14 +48,14 @@ class Wait:
 
     @property
     def call(self) -> Call | SetupCall:
-        return self.waiter.rank.call(self.source) if isinstance(self.source, int) else self.source
+        return self.waiter.rank.call(self.entry) if isinstance(self.entry, int) else self.entry
 
     @property
     def site(self) -> object:
         """Equal for the same kind of call from the same place, on any rank."""
-        if isinstance(self.source, int):
-            return tuple(self.waiter.columns[name].item(self.source) for name in ("op", "stack"))
-        return self.source.function, self.source.members, self.source.stack
+        if isinstance(self.entry, int):
+            return tuple(self.waiter.columns[name].item(self.entry) for name in ("op", "stack"))
+        return self.entry.function, self.entry.members, self.entry.stack
 
     @property
     def on_host(self) -> bool:
@@ -63,7 +63,7 @@ class Wait:
 
     @property
     def thread(self) -> str:
-        return self.waiter.thread_of(self.source) if isinstance(self.source, int) else MAIN_THREAD
+        return self.waiter.thread_of(self.entry) if isinstance(self.entry, int) else MAIN_THREAD
 
     @property
     def is_listening(self) -> bool:
@@ -78,7 +78,7 @@ class Wait:
     @property
     def is_for_good(self) -> bool:
         """Whether it lasts, with no time limit of the caller's own to end it."""
-        how = self.waiter.columns["awaited"][self.source] if isinstance(self.source, int) else None
+        how = self.waiter.columns["awaited"][self.entry] if isinstance(self.entry, int) else None
         return self.is_settled and self.as_stall().ongoing and how != Awaited.FOR_A_WHILE
 
     def is_overdue(self, patience: float) -> bool:
