@@ -15,6 +15,10 @@ def counts_alike(key: LaneKey, parts: Parts) -> bool:
     return all(m.is_numbered for m in memberships) and (all(exact) or len(starts) == 1)
 
 
+def has_graphs(parts: Parts) -> bool:
+    return any(lane.membership.has_graphs for lane in parts.values())
+
+
 def align(key: LaneKey, parts: Parts) -> bool:
     """Renumber the parts if they need it. False if their numbers cannot be compared."""
     if counts_alike(key, parts):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ncclwatch.diagnosis.alignment import has_graphs
 from ncclwatch.diagnosis.positions import Positions
 from ncclwatch.diagnosis.standing import Lane, Standing
 from ncclwatch.diagnosis.wait import Wait
@@ -22,7 +23,7 @@ def call_waits(positions: Positions) -> Iterator[Wait]:
             default=None,
         )
         # Where some replay graphs, a rank can be ahead in number without waiting for anyone.
-        needs_proof = any(lane.membership.has_graphs for lane in positions.parts[key].values())
+        needs_proof = has_graphs(positions.parts[key])
         for standing, lane in parts.items():
             if standing.dead or standing.stopped or (needs_proof and confirmed[standing] is None):
                 continue
@@ -56,7 +57,11 @@ def _numbered_wait(
     """The rank's oldest call in the lane that counts as unfinished. Later ones wait for it."""
     lane = standing.lanes[key]
     unmet = positions.first_unmet(key, lane)
-    if confirmed is not None and confirmed != unmet and _only_seems_open(positions, key, standing):
+    if (
+        confirmed is not None
+        and confirmed != unmet
+        and _only_seems_open(positions, key, standing, confirmed)
+    ):
         confirmed = None
     places = [place for place in (confirmed, unmet) if place is not None]
     if not places and not lane.on_host:
@@ -96,13 +101,10 @@ def _numbered_wait(
     return wait
 
 
-def _only_seems_open(positions: Positions, key: LaneKey, standing: Standing) -> bool:
+def _only_seems_open(positions: Positions, key: LaneKey, standing: Standing, place: int) -> bool:
     """A rank that holds the GIL cannot note the end of a call that others have finished."""
-    lane = standing.lanes[key]
-    seq = int(lane.open_seqs[_first_confirmed(standing, lane) or 0])
-    meeting = positions.meeting(key, seq)
-    frozen = standing.is_stale(standing.rank.heartbeat_at)
-    return frozen and meeting.passed_by_some and not meeting.absent
+    meeting = positions.meeting(key, int(standing.lanes[key].open_seqs[place]))
+    return standing.is_frozen and meeting.passed_by_some and not meeting.absent
 
 
 def _host_transfer_waits(
@@ -126,9 +128,8 @@ def _host_transfer_waits(
                 wait.unseen = frozenset(peers)
             elif behind or other.stopped or not _is_posted(other, key, standing, row):
                 wait.holders = frozenset(peers)
-        frozen = standing.is_stale(standing.rank.heartbeat_at)
         # Another thread may hold the GIL, and the transfer be long done.
-        if not (frozen and _peer_is_done(positions, key, wait)):
+        if not (standing.is_frozen and _peer_is_done(positions, key, wait)):
             yield wait
 
 

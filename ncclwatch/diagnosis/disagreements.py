@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ncclwatch.diagnosis.alignment import Parts, counts_alike
+from ncclwatch.diagnosis.alignment import Parts, has_graphs
 from ncclwatch.diagnosis.scene import Scene
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.uneven_calls import UnevenCall, transfer_conflict, uneven_conflicts
@@ -21,7 +21,7 @@ SIZE_IS = {
     size: np.array([SHARED_SIZE.get(name) == size for name in NAMES])
     for size in ("numel_in", "numel_out")
 }
-FIELDS = ("op", "root", "dtype", "size", "reduce op")
+TERMS = ("op", "root", "dtype", "size", "reduce op")
 MIXER = np.array([3, 1 << 8, 1 << 32, 0x1E3779B97F4A7C15, 1 << 40], np.int64)
 Codes = NDArray[np.int64]
 
@@ -44,7 +44,7 @@ class Disagreement:
 
 
 def terms(records: Columns) -> list[Codes]:
-    """What the members must agree on, in the order of `FIELDS`."""
+    """What the members must agree on, in the order of `TERMS`."""
     ops = records["op"]
     size = np.select([counts[ops] for counts in SIZE_IS.values()], [records[n] for n in SIZE_IS])
     return [NAME_CODES[ops], records["peer"], records["dtype"], size, records["reduce_op"]]
@@ -55,17 +55,8 @@ def signatures(records: Columns) -> Codes:
     return np.asarray(sum(term.astype(np.int64) * weight for term, weight in weighted))
 
 
-def lanes_of(scene: Scene) -> dict[LaneKey, Parts]:
-    """Those whose numbers are sure to mean the same on every member."""
-    lanes: dict[LaneKey, Parts] = defaultdict(dict)
-    for standing in scene.everyone.values():
-        for key, lane in standing.lanes.items():
-            lanes[key][standing] = lane
-    return {k: parts for k, parts in lanes.items() if len(parts) > 1 and counts_alike(k, parts)}
-
-
 def first_disagreement(scene: Scene) -> Disagreement | None:
-    found = (d for key, parts in lanes_of(scene).items() for d in _in_lane(key, parts))
+    found = (d for key, parts in scene.comparable_lanes.items() for d in _in_lane(key, parts))
     return min(found, key=lambda disagreement: disagreement.at, default=None)
 
 
@@ -75,7 +66,7 @@ def _in_lane(key: LaneKey, parts: Parts) -> Iterator[Disagreement]:
             yield _of_uneven(key, conflict)
         return
     rows = _single_calls(parts)
-    if any(lane.membership.has_graphs for lane in parts.values()):
+    if has_graphs(parts):
         # Their numbers may have drifted apart, so only calls that hang side by side are compared.
         rows = {s: own[s.columns["state"][own] == State.PENDING] for s, own in rows.items()}
         rows = {standing: own[:1] for standing, own in rows.items()}
@@ -126,16 +117,17 @@ def _by_vote(key: LaneKey, seq: int, rows: dict[Standing, Rows], parts: Parts) -
             calls[standing] = row
             own_terms = terms(standing.columns.at([row]))
             sides[tuple(int(term[0]) for term in own_terms)].append(standing.rank.rank)
-    values = zip(FIELDS, zip(*sides, strict=True), strict=True)
+    values = zip(TERMS, zip(*sides, strict=True), strict=True)
     differing = [name for name, told in values if len(set(told)) > 1]
     ranked = sorted(sides.values(), key=len, reverse=True)
     to_come = sum(lane.issued - lane.shift < seq for lane in parts.values())
     unheard = max(len(key.members) - len(calls) - to_come, 0)
     # The majority must hold however the others would have voted.
     lead = len(ranked[0]) - len(ranked[1])
-    culprits = sorted(r for side in ranked[1:] for r in side) if lead > unheard else []
+    is_decided = lead > unheard and lead >= unheard + to_come
+    culprits = sorted(rank for side in ranked[1:] for rank in side) if is_decided else []
     about = "op" if "op" in differing else " and ".join(differing)
-    return Disagreement(key, seq, calls, about, ranked, culprits * (lead >= unheard + to_come))
+    return Disagreement(key, seq, calls, about, ranked, culprits)
 
 
 def _of_uneven(key: LaneKey, conflict: UnevenCall) -> Disagreement:

@@ -67,7 +67,7 @@ class WaitGraph:
         self.waits_of: dict[int, list[Wait]] = defaultdict(list)
         if not self.waits:
             return
-        still = (n for n, s in self.standings.items() if s.at - s.active_at >= self.settled)
+        still = (n for n, s in self.standings.items() if s.idle_seconds >= self.settled)
         leads_to_still = _upstream(self.waits, still)
         narrowed = cache(lambda holders: frozenset(r for r in holders if r in leads_to_still))
         for wait in self.waits:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ncclwatch.diagnosis.disagreements import Disagreement, lanes_of
+from ncclwatch.diagnosis.alignment import has_graphs
+from ncclwatch.diagnosis.disagreements import Disagreement
 from ncclwatch.diagnosis.divergence import Divergence, find_divergence
 from ncclwatch.diagnosis.failures import Failure, was_aborted_by_backend
 from ncclwatch.diagnosis.graph import WaitGraph
@@ -35,7 +36,7 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     advice = ADVICE[found.about.partition(" and ")[0]]
     divergence = None
     if key.is_collective and not found.details:
-        divergence = find_divergence(key, lanes_of(graph.scene)[key], found.seq)
+        divergence = find_divergence(key, graph.scene.comparable_lanes[key], found.seq)
         if divergence and set(divergence.ranks) in [set(culprits), *map(set, found.sides)]:
             evidence.append(divergence.finding)
             advice = ADVICE["op"]
@@ -105,11 +106,10 @@ def _describe_divergence(found: Divergence) -> Verdict:
 
 
 def _divergence_behind(graph: WaitGraph) -> Divergence | None:
-    lanes = lanes_of(graph.scene)
+    lanes = graph.scene.comparable_lanes
     waits = {w.lane: w for w in graph.chain if w.lane in lanes and w.lane and w.lane.is_collective}
     for key, wait in list(waits.items())[:LANES_WALKED]:
         found = find_divergence(key, lanes[key], wait.seq)
-        has_graphs = any(lane.membership.has_graphs for lane in lanes[key].values())
-        if found and found.convincing and not has_graphs:
+        if found and found.convincing and not has_graphs(lanes[key]):
             return found
     return None

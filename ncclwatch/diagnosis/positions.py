@@ -101,11 +101,8 @@ class Positions:
         for standing, lane in self.parts[key].items():
             for row in lane.open_rows[lane.open_seqs == seq][:1].tolist():
                 entered_at = max(entered_at, standing.time_of(standing.columns["issued_ns"][row]))
-                if (
-                    not lane.on_host
-                    and standing.oldest_queued is not None
-                    and standing.oldest_queued < row
-                ):
+                oldest = None if lane.on_host else standing.oldest_queued
+                if oldest is not None and oldest < row:
                     busy.add(standing.rank.rank)
         holders, unseen = absent | queued | stopped, self.unseen[key]
         return Meeting(absent, holders, unseen, bool(finished), frozenset(busy), entered_at)
@@ -119,7 +116,7 @@ def _awaited_at(standing: Standing, lane: Lane, row: int) -> int:
 
 def _seen_heads(standings: Iterable[Standing]) -> dict[Standing, int]:
     """The calls at which devices are seen to stand still."""
-    still = (s for s in standings if not s.dead and s.at - s.active_at >= PROOF_SECONDS)
+    still = (s for s in standings if not s.dead and s.idle_seconds >= PROOF_SECONDS)
     return {s: s.oldest_queued for s in still if s.oldest_queued is not None}
 
 

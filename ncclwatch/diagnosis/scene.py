@@ -1,12 +1,16 @@
 """A job at one moment: where every rank stood, and what each waited for."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 
+from ncclwatch.diagnosis.alignment import Parts, counts_alike
 from ncclwatch.diagnosis.call_waits import call_waits
 from ncclwatch.diagnosis.positions import Positions
 from ncclwatch.diagnosis.setup_waits import setup_waits
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.model.job import Job
+from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.thresholds import PROOF_SECONDS
 
 
@@ -34,9 +38,18 @@ class Scene:
         self.positions = Positions(self.standings, replay)
         self.waits = [*call_waits(self.positions), *setup_waits(self.standings, job.world_size)]
 
+    @cached_property
+    def comparable_lanes(self) -> dict[LaneKey, Parts]:
+        """Those whose numbers are sure to mean the same on every member."""
+        lanes: dict[LaneKey, Parts] = defaultdict(dict)
+        for standing in self.everyone.values():
+            for key, lane in standing.lanes.items():
+                lanes[key][standing] = lane
+        return {k: parts for k, parts in lanes.items() if len(parts) > 1 and counts_alike(k, parts)}
+
     @property
     def has_idle_queues(self) -> bool:
         """Whether every rank has stopped making calls, with device work not known to be over."""
         living = [standing for standing in self.standings.values() if not standing.dead]
-        still = all(s.at - s.active_at >= PROOF_SECONDS for s in living)
+        still = all(s.idle_seconds >= PROOF_SECONDS for s in living)
         return still and any(standing.open_queues > 1 for standing in living)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
-from ncclwatch.diagnosis.disagreements import lanes_of
 from ncclwatch.diagnosis.lost_time import Span, Stretch, costliest_stretch
 from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, common_rows, paces
 from ncclwatch.diagnosis.scene import Scene
@@ -45,7 +44,7 @@ def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
         return healthy
     worst: dict[int, Delay] = {}
     notes: list[Finding] = []
-    for key, parts in lanes_of(scene).items():
+    for key, parts in scene.comparable_lanes.items():
         if not all(lane.on_host for lane in parts.values()):
             notes = notes or list(_late_hosts(parts) if key.is_collective else ())
         elif key.is_collective or all(_on_main_thread(s, lane.rows) for s, lane in parts.items()):

@@ -130,7 +130,7 @@ class Standing:
     @cached_property
     def _open_on_device(self) -> Rows:
         queued = (lane.open_rows for lane in self.lanes.values() if not lane.on_host)
-        return np.concatenate([np.zeros(0, np.intp), *queued])
+        return np.concatenate([NO_ROWS, *queued])
 
     @cached_property
     def issued_at(self) -> float:
@@ -148,6 +148,15 @@ class Standing:
         setup_times = (t for s in self.setup_calls for t in (s.issued_at, s.finished_at))
         times = [latest_ns / NS, *(t for t in setup_times if t and self.is_past(t))]
         return max(float(max(self.rank.started_at, *times) - self.offset), self.issued_at)
+
+    @property
+    def idle_seconds(self) -> float:
+        return self.at - self.active_at
+
+    @property
+    def is_frozen(self) -> bool:
+        """Our thread in it has not run of late, as when another holds the GIL."""
+        return self.is_stale(self.rank.heartbeat_at)
 
     @cached_property
     def stopped(self) -> bool:

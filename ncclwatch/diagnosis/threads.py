@@ -29,7 +29,7 @@ def is_free(own_waits: list[Wait], needed_by: Wait) -> bool:
 def cannot_move(own_waits: list[Wait]) -> bool:
     """Whether none of the rank's threads could go on to make the call that others need."""
     standing, blocked = own_waits[0].waiter, {wait.thread for wait in own_waits}
-    if standing.is_stale(standing.rank.heartbeat_at):
+    if standing.is_frozen:
         return False  # its waits may be over without its having noted so
     if not any(wait.on_host for wait in own_waits):
         return True
