@@ -1,4 +1,4 @@
-"""Strongly connected components, without recursion: a wait chain can be as long as the world."""
+"""Walk a graph without recursion: a wait chain can be as long as the world."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar

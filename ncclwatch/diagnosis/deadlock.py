@@ -85,8 +85,5 @@ def _shape(waits: list[Wait]) -> str:
     transfers = {(call.op, call.tag) for call in calls if isinstance(call, Call)}
     if any(tag is None for _, tag in transfers) or not transfers:
         return "groups"
-    return (
-        "tags"
-        if len(waits) == len(dict(transfers)) == len({t for _, t in transfers}) == 2
-        else "transfers"
-    )
+    ops, tags = map(set, zip(*transfers, strict=True))
+    return "tags" if len(waits) == len(ops) == len(tags) == 2 else "transfers"

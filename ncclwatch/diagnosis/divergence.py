@@ -70,9 +70,8 @@ def find_divergence(key: LaneKey, parts: Parts, last_seq: int) -> Divergence | N
         is_minority = 2 * max(at_once.values()) < len(key.members) == len(parts)
     else:
         is_minority = 2 * max(len(ranks), len(others)) > len(key.members)
-    if len(at_once) == 1 and len(ranks) > len(
-        others
-    ):  # the history that we measured against was itself the odd one
+    if len(at_once) == 1 and len(ranks) > len(others):
+        # The history that we measured against was itself the odd one.
         ranks, others, skipped = others, ranks, -skipped
     count = "" if abs(skipped) == 1 else f" {counted(abs(skipped), 'call')} from"
     did = "skipped" if skipped > 0 else "added"

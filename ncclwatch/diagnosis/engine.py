@@ -35,6 +35,7 @@ from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Verdict
 
 JUST_BEFORE = 5e-6
+UNEXPLAINED = ("transport", "unknown")
 
 
 @no_garbage_collection()
@@ -115,11 +116,9 @@ class Case:
     def _unequal_groups(self, verdict: Verdict) -> Verdict | None:
         """Only for a hang that nothing else explains, since many jobs get away with it."""
         in_setup = any(isinstance(wait.entry, SetupCall) for wait in self.stalled.chain)
-        suspect_kinds = ("transport", "unknown", *["deadlock"] * in_setup)
+        is_suspect = in_setup if verdict.kind == "deadlock" else verdict.kind in UNEXPLAINED
         has_hung = verdict.stall or any(failure.echo for failure in self.failures[:1])
-        found = (
-            find_unequal_groups(self.job) if has_hung and verdict.kind in suspect_kinds else None
-        )
+        found = find_unequal_groups(self.job) if has_hung and is_suspect else None
         return found and replace(found, stall=verdict.stall, proven=verdict.proven)
 
     def _mismatch(self) -> Verdict | None:

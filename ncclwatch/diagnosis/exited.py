@@ -13,7 +13,7 @@ from ncclwatch.model.calls import DESTROY
 from ncclwatch.model.frames import own_frames
 from ncclwatch.model.lanes import LaneKey
 from ncclwatch.model.verdict import Finding, Verdict
-from ncclwatch.model.wording import counted, ranks_named, sentence
+from ncclwatch.model.wording import agree, counted, ranks_named, sentence
 
 # Peers notice a closed connection a little before the sidecar notices the process's end.
 NOTICING_SECONDS = 1.0
@@ -44,7 +44,7 @@ def find_exited(graph: WaitGraph, failures: list[Failure]) -> Verdict | None:
         culprits=culprits,
         confidence="high",
         summary=f"{ranks_named(culprits)} left while {counted(len(victims), 'rank')} still needed"
-        f" {'it' if len(culprits) == 1 else 'them'}",
+        f" {agree(culprits, 'it', 'them')}",
         evidence=evidence + waiter_findings(waits, culprits) + echo_findings(failures),
         advice=advice,
         stall=stall,
@@ -108,5 +108,4 @@ def _how(standing: Standing) -> str:
 def _finding(standing: Standing, wait: Wait, ranks: list[int]) -> Finding:
     text = f"{ranks_named(ranks)} {absence(standing, wait, ranks, over=True)}, and"
     text += f" {_how(standing)}" + (". The last call was" if standing.last_call_site else "")
-    labels = standing.labels
-    return Finding("call", sentence(text), ranks, standing.last_call_site, labels)
+    return Finding("call", sentence(text), ranks, standing.last_call_site, standing.labels)

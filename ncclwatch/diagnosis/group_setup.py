@@ -28,7 +28,7 @@ def find_unequal_groups(job: Job) -> Verdict | None:
 
 
 def _groups_made(rank: Rank) -> list[SetupCall]:
-    """Since its world began. None if that is out of sight, since they could not be counted."""
+    """Since its world began. Empty if that is out of sight, since they could not be counted."""
     starts = [place for place, call in enumerate(rank.setup_calls) if call.function == INIT]
     calls = rank.setup_calls[starts[-1] :] if starts else []
     return [call for call in calls if call.function == NEW_GROUP and not call.is_local]

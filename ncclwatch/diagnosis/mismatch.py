@@ -37,15 +37,12 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     divergence = None
     if key.is_collective and not found.details:
         divergence = find_divergence(key, graph.scene.comparable_lanes[key], found.seq)
+        sites_differ = len({s.rank.call(row).stack for s, row in found.rows.items()}) > 1
         if divergence and set(divergence.ranks) in [set(culprits), *map(set, found.sides)]:
             evidence.append(divergence.finding)
             advice = ADVICE["op"]
-        elif len({standing.rank.call(row).stack for standing, row in found.rows.items()}) > 1:
-            advice = (
-                advice
-                if advice == ADVICE["op"]
-                else f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
-            )
+        elif sites_differ and found.about != "op":
+            advice = f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
 
     states = [standing.columns["state"][row] for standing, row in found.rows.items()]
     if all(state == State.FINISHED for state in states):
@@ -87,7 +84,8 @@ def traced_to_divergence(graph: WaitGraph, hang: Verdict) -> Verdict:
     if found is None:
         return hang
     cause = _describe_divergence(found)
-    if found.ranks == hang.culprits if found.is_minority else found.is_complete:
+    confirms_hang = (found.ranks == hang.culprits) if found.is_minority else found.is_complete
+    if confirms_hang:
         evidence = [*hang.evidence, found.finding]
         return replace(hang, evidence=evidence, advice=cause.advice + hang.advice)
     return followed_by(cause, hang)

@@ -29,9 +29,5 @@ def with_quotes(verdict: Verdict, job: Job) -> Verdict:
         role = "a victim" if verdict.culprits else "the first waiter to give up"
         text = f"The launcher's root cause, rank {blamed}, is only {role}"
         notes.append(Finding("note", text, [blamed]))
-    return replace(
-        verdict,
-        evidence=[*verdict.evidence, *notes, *distinct.values()][
-            : len(verdict.evidence) + len(notes) + MOST_QUOTES
-        ],
-    )
+    shown = list(distinct.values())[:MOST_QUOTES]
+    return replace(verdict, evidence=[*verdict.evidence, *notes, *shown])
