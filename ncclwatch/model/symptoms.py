@@ -26,5 +26,5 @@ def is_about_peers(call_error: str) -> bool:
 def is_echo(exception: str) -> bool:
     """Of any exception: whether it is only the backend's word that something is wrong elsewhere."""
     known = recognize(exception)
-    is_ours = FROM_BACKEND.search(exception) or (known and known.kind == "mismatch")
-    return bool(is_ours) and is_about_peers(exception)
+    is_from_backend = FROM_BACKEND.search(exception) or (known and known.kind == "mismatch")
+    return bool(is_from_backend) and is_about_peers(exception)

@@ -6,17 +6,20 @@ from re import Match
 
 from ncclwatch.model.frames import frame_at
 from ncclwatch.model.known_errors import recognize
-from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.facts import (
+    CHECKED_GROUP,
+    LONGEST_ERROR,
     MOST_OF_A_SPEAKER,
     MOST_SPEAKERS,
     STUCK_WATCHDOG,
+    WORLD,
     Counters,
     Error,
     GroupName,
     Work,
 )
 from ncclwatch.sources.logs.formats import message, rank_list
+from ncclwatch.sources.logs.journal import Journal
 from ncclwatch.sources.logs.lines import Line
 from ncclwatch.sources.logs.prefixes import Speaker
 
@@ -34,8 +37,8 @@ FINGERPRINT = re.compile(
     r"(?:SequenceNumber=(\d{1,18}),?\s*)?OpType=(\w+)"
     r"(?:,\s*TensorShape=\[([\d,\s]{0,200})\],\s*TensorDtypes=(\w+))?"
 )
+# torch prints a count that it never set as a huge unsigned number.
 UNSET = 1 << 62
-LONGEST_ERROR = 2000
 
 
 def _group(match: Match[str]) -> GroupName | None:
@@ -70,7 +73,7 @@ def timed_out(journal: Journal, line: Line, match: Match[str]) -> None:
     r"last completed (?:NCCL )?work: (?P<completed>-?#)"
 )
 def counters(journal: Journal, line: Line, match: Match[str]) -> None:
-    group, kept = _group(match) or GroupName("0", None), journal.now.of(line.speaker).counters
+    group, kept = _group(match) or WORLD, journal.now.of(line.speaker).counters
     enqueued, completed = (max(_count(match[name]), 0) for name in ("enqueued", "completed"))
     failed = _count(match["failed"]) or None
     if len(kept) < MOST_OF_A_SPEAKER:
@@ -94,9 +97,8 @@ def fingerprints(journal: Journal, line: Line, match: Match[str]) -> None:
     if prints and line.speaker.rank in (None, int(prints[0][1])):
         for rank, seq, op, shape, dtype in (found.groups() for found in prints):
             numel = min(math.prod(map(int, re.findall(r"\d+", shape or "0"))), UNSET)
-            group = GroupName("checked", "its group")
-            work = Work(journal.quote(line), int(rank), group, int(seq or 0) or 1, op, numel, numel)
-            work.dtype = dtype
+            quote, number = journal.quote(line), int(seq or 0) or 1
+            work = Work(quote, int(rank), CHECKED_GROUP, number, op, numel, numel, dtype)
             journal.add_work(Speaker(int(rank)), work)
 
 

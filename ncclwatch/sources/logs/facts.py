@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ncclwatch.model.frames import Stack
+from ncclwatch.model.groups import WORLD_LABEL
 from ncclwatch.model.process import Origin, Quote
 from ncclwatch.sources.logs.prefixes import Speaker
 
 MOST_OF_A_SPEAKER, MOST_SPEAKERS = 64, 1 << 18
+LONGEST_ERROR = 2000
+# Worded so that it counts as an echo.
 STUCK_WATCHDOG = "a timeout of NCCL's own watchdog, which was stuck"
 
 
@@ -18,6 +21,11 @@ class GroupName(NamedTuple):
     @property
     def is_world(self) -> bool:
         return self.name == "0"
+
+
+WORLD = GroupName("0", WORLD_LABEL)
+# torch's own check for mismatches does not say which group it was in.
+CHECKED_GROUP = GroupName("checked", "its group")
 
 
 @dataclass
@@ -87,7 +95,7 @@ class Said:
 @dataclass
 class Attempt:
     said: dict[Speaker, Said] = field(default_factory=dict)
-    by_rank: dict[int, Said] = field(default_factory=dict)  # of the absorbed ranks that timed out
+    first_works: dict[int, Work] = field(default_factory=dict)  # by rank, of what was absorbed
     world_size: int = 0  # at least
     named_absent: dict[int, Quote] = field(default_factory=dict)
     killed_pids: set[tuple[object, int]] = field(default_factory=set)  # by torchrun, or before it
@@ -120,17 +128,17 @@ class Attempt:
     def ranks(self) -> set[int]:
         return {speaker.rank for speaker in self.said if speaker.rank is not None}
 
+    def blame(self, rank: int | None) -> None:
+        """The first rank that a launcher names as the cause stands."""
+        if self.launcher_blames is None:
+            self.launcher_blames = rank
+
     def contradiction_with(self, other: "Attempt") -> Quote | None:
         """A rank's first timeout here, if the other gives it another one."""
         for speaker, said in other.said.items():
-            ours = self.by_rank.get(speaker.rank) if speaker.rank is not None else None
-            if (
-                ours
-                and ours.works
-                and said.works
-                and ours.works[0].seconds != said.works[0].seconds
-            ):
-                return ours.works[0].quote
+            ours = self.first_works.get(speaker.rank) if speaker.rank is not None else None
+            if ours and said.works and ours.seconds != said.works[0].seconds:
+                return ours.quote
         return None
 
     def absorb(self, other: "Attempt") -> None:
@@ -138,15 +146,15 @@ class Attempt:
         for speaker, said in other.said.items():
             self.of(speaker).absorb(said)
             if speaker.rank is not None and said.works:
-                self.by_rank.setdefault(speaker.rank, said)
+                self.first_works.setdefault(speaker.rank, said.works[0])
         self.world_size = max(self.world_size, other.world_size)
         self.last_line = other.last_line
         self.warnings = (self.warnings + other.warnings)[:MOST_OF_A_SPEAKER]
         self.failed_at = self.failed_at or other.failed_at
         self.lost_store_at = self.lost_store_at or other.lost_store_at
-        if self.launcher_blames is None:
-            self.launcher_blames = other.launcher_blames
+        self.blame(other.launcher_blames)
         for name in ("named_absent", "killed_pids", "node_bases", "first_ranks"):
             getattr(self, name).update(getattr(other, name))
+        # A flag holds for the whole if it does for either part.
         for name in (name for name, value in vars(other).items() if value is True):
             setattr(self, name, True)

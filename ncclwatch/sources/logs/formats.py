@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from ncclwatch.sources.logs.attempts import Journal
+from ncclwatch.sources.logs.journal import Journal
 from ncclwatch.sources.logs.lines import Line
 
 Reader = Callable[[Journal, Line, re.Match[str]], None]

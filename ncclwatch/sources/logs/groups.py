@@ -3,11 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ncclwatch.model.groups import WORLD_LABEL
 from ncclwatch.model.ops import op_named
-from ncclwatch.sources.logs.facts import GroupName, Said, Work
-
-WORLD = GroupName("0", WORLD_LABEL)
+from ncclwatch.sources.logs.facts import CHECKED_GROUP, WORLD, GroupName, Said, Work
 
 
 @dataclass
@@ -19,18 +16,15 @@ class LoggedGroup:
 
     @property
     def least_size(self) -> int:
-        """An all-gather's sizes give the group's away."""
         return max(self.stated_size, *(place + 1 for place in self.places.values()))
 
     @property
     def stated_size(self) -> int:
+        """An all-gather's sizes give the group's away. 0 if there is none."""
         works = (work for own in self.works.values() for work in own)
         spread = (w for w in works if op_named(w.op).name in ("all_gather", "reduce_scatter"))
-        ratios = (
-            divmod(max(s := (w.numel_in, w.numel_out)), min(s))
-            for w in spread
-            if w.numel_in and w.numel_out
-        )
+        sizes = (sorted((work.numel_in, work.numel_out)) for work in spread)
+        ratios = (divmod(whole, share) for share, whole in sizes if share)
         return min((ratio for ratio, rest in ratios if ratio > 1 and not rest), default=0)
 
 
@@ -56,7 +50,7 @@ def groups_of(ranks: dict[int, Said]) -> tuple[list[LoggedGroup], dict[int, Work
 
 
 def infer_members(group: LoggedGroup, world_size: int | None) -> tuple[int, ...]:
-    if group.name.is_world or group.name.name == "checked":
+    if group.name.is_world or group.name == CHECKED_GROUP:
         size = max(world_size or 0, group.stated_size)
         return tuple(range(max(size, group.least_size))) if size else ()
     (first, first_place), *others = sorted(group.places.items())

@@ -17,7 +17,8 @@ from ncclwatch.sources.logs.waits import LoggedWaits
 LINES_THAT_OUTLIVE_AN_ERROR = 100
 # Waits fail at this time. What came first lies before it, and the clean-up some seconds after.
 FAILED_AT, SECONDS_A_LINE = 1e8, 1e-6
-ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+# The exit codes of a rank that was asked to end, or that a watchdog aborted.
+CONSEQUENCES = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGABRT)
 
 
 def job_of(attempt: Attempt) -> Job:
@@ -45,15 +46,9 @@ class Layout:
         ranks = {number: self._rank(number) for number in numbers}
         job = Job(max(self.waits.world_size, max(numbers, default=-1) + 1), ranks)
         job.launcher_blames = self.attempt.launcher_blames
-        errors = self.rest.errors + self.attempt.warnings * bool(self.attempt.failed_at)
-        end = self.rest.exit
-        if end and end.code < 0 and end.code not in (*ASKED_TO_END, -signal.SIGABRT):
-            name = Ending(exit_code=end.code).describe().removeprefix("was killed by ")
-            errors += [Error(end.quote, f"{name}: it left no traceback")] * (
-                not self.has_other_cause
-            )
+        errors = self._unowned_errors()
         job.unowned = sorted(map(self._raised, errors), key=lambda raised: raised.at)
-        job.quotes = [*(work.quote for work in self.rest.works[:1])]
+        job.quotes = [work.quote for work in self.rest.works[:1]]
         job.quotes += filter(None, [self.attempt.failed_at, self.attempt.lost_store_at])
         job.has_failed = bool(self.attempt.is_fatal or errors or self.attempt.lost_store_at)
         if self.attempt.lost_store_at and not self.attempt.failed_at:
@@ -68,11 +63,19 @@ class Layout:
             job.notices.append("Ray folded lines that differ in rank. Set RAY_DEDUP_LOGS=0.")
         return job
 
+    def _unowned_errors(self) -> list[Error]:
+        errors = self.rest.errors + (self.attempt.warnings if self.attempt.failed_at else [])
+        end = self.rest.exit
+        if end and end.code < 0 and end.code not in CONSEQUENCES and not self.has_other_cause:
+            name = Ending(exit_code=end.code).describe().removeprefix("was killed by ")
+            errors.append(Error(end.quote, f"{name}: it left no traceback"))
+        return errors
+
     def _rank(self, number: int) -> Rank:
         said, sketch = self.ranks.get(number, Said()), self.waits.sketches[number]
         fatal = [error for error in said.errors if error.origin is Origin.FATAL]
         error = self._telling(fatal)
-        quotes = [*(one.quote for one in (error, *said.works[:1], said.exit) if one)]
+        quotes = [one.quote for one in (error, *said.works[:1], said.exit) if one]
         quotes[1:1] = [one.quote for one in said.counters[-1:] if not said.works]
         quotes += filter(None, [self.attempt.named_absent.get(number)])
         ending = self._ending(said, error)
@@ -109,7 +112,7 @@ class Layout:
 
     def _came_first(self, end: Exit) -> bool:
         """Of a rank that ended without a word."""
-        if end.code in (*ASKED_TO_END, -signal.SIGABRT):
+        if end.code in CONSEQUENCES:
             return False
         if end.code > 0:  # a waiter that lost a peer exits with 1 too
             is_plain = end.is_first or end.code != 1 or not self.attempt.killed_pids

@@ -4,10 +4,9 @@ import re
 import signal
 from re import Match
 
-from ncclwatch.model.process import Origin
-from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.facts import MOST_SPEAKERS, Error, Exit
 from ncclwatch.sources.logs.formats import message
+from ncclwatch.sources.logs.journal import Journal
 from ncclwatch.sources.logs.lines import Line
 from ncclwatch.sources.logs.prefixes import Speaker
 
@@ -91,8 +90,8 @@ def torchrun_table(journal: Journal, line: Line, match: Match[str]) -> None:
         said.host, said.pid = journal.table_host, int(match["pid"])
         attempt.killed_pids.add(((journal.name, line.speaker.stream), said.pid))
         attempt.has_node_launcher, journal.root_cause_follows = True, False
-        if is_first and attempt.launcher_blames is None:
-            attempt.launcher_blames = journal.table_rank
+        if is_first:
+            attempt.blame(journal.table_rank)
 
 
 @message(
@@ -129,14 +128,13 @@ def mpirun_exit(journal: Journal, line: Line, match: Match[str]) -> None:
 def child_exit(journal: Journal, line: Line, match: Match[str]) -> None:
     """Lightning and `mp.spawn` count their own children."""
     journal.add_exit(_local(match["rank"]), Exit(journal.quote(line), _code(match), True))
-    if not any(journal.now.bases) and journal.now.launcher_blames is None:
-        journal.now.launcher_blames = int(match["rank"])
+    if not any(journal.now.bases):
+        journal.now.blame(int(match["rank"]))
 
 
 def _first_exit(journal: Journal, line: Line, rank: int, code: int) -> None:
     journal.add_exit(Speaker(rank), Exit(journal.quote(line), code, is_first=True))
-    if journal.now.launcher_blames is None:
-        journal.now.launcher_blames = rank
+    journal.now.blame(rank)
 
 
 @message(r"exits with return code = (?P<code>-?#)")
@@ -149,8 +147,7 @@ def deepspeed_exit(journal: Journal, line: Line, match: Match[str]) -> None:
 def fatal_signal(journal: Journal, line: Line, match: Match[str]) -> None:
     if _code(match) != -signal.SIGABRT:
         journal.now.of(line.speaker).exit = Exit(journal.quote(line), _code(match), True)
-        journal.now.is_recognized = journal.now.is_fatal = True
-        journal.now.failed_at = journal.now.failed_at or journal.quote(line)
+        journal.ended(journal.quote(line), more_follows=True)
 
 
 @message(
@@ -159,9 +156,7 @@ def fatal_signal(journal: Journal, line: Line, match: Match[str]) -> None:
 )
 def job_ended(journal: Journal, line: Line, match: Match[str]) -> None:
     # Ray goes on relaying its other workers' output after one has died.
-    is_over = journal.now.is_over or "worker" not in match[0]
-    journal.ended(journal.quote(line, match.start()))
-    journal.now.is_over = is_over
+    journal.ended(journal.quote(line, match.start()), more_follows="worker" in match[0])
     journal.now.was_cancelled |= match[0].startswith(("CANCELLED", "Received"))
 
 
@@ -175,5 +170,5 @@ def rejected_argument(journal: Journal, line: Line, match: Match[str]) -> None:
     # The number may have run into the next line.
     seams = (seam for seam in line.seams if seam > match.start("local"))
     local = line.text[match.start("local") : min(match.end(), next(seams, match.end()))]
-    error = Error(journal.quote(line), f"SystemExit: {match[0]}", origin=Origin.FATAL)
+    error = Error(journal.quote(line), f"SystemExit: {match[0]}")
     journal.add_error(_local(local), error)

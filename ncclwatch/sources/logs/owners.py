@@ -66,9 +66,8 @@ def _place_works(ranks: dict[int, Said], rest: Said) -> None:
         work.group and not work.group.is_world for work in works
     )
     # No rank times out twice in one call, so such lines are from the members of several groups.
-    clash = len({(work.group_rank, work.seq) for work in works if work.seq}) < sum(
-        bool(work.seq) for work in works
-    )
+    numbered = [(work.group_rank, work.seq) for work in works if work.seq]
+    clash = len(set(numbered)) < len(numbered)
     rest.works = works if in_subgroup or clash else []
     if not rest.works:
         for work in works:

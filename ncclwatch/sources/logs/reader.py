@@ -1,14 +1,15 @@
 """Read one log file into the facts of its newest attempt."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import IO
 
 from ncclwatch.sources.logs import backends, launchers  # noqa: F401  # they fill the table
-from ncclwatch.sources.logs.attempts import Journal
 from ncclwatch.sources.logs.blocks import Block, blocks
 from ncclwatch.sources.logs.facts import Attempt
 from ncclwatch.sources.logs.formats import MESSAGES
+from ncclwatch.sources.logs.journal import Journal
 from ncclwatch.sources.logs.lines import lines_of
 from ncclwatch.sources.logs.prefixes import Speaker
 from ncclwatch.sources.logs.tracebacks import Tracebacks
@@ -21,7 +22,7 @@ OUR_REPORT = "ncclwatch: "
 
 def read_log(file: IO[str], name: str, is_alone: bool, notices: list[str]) -> Attempt:
     journal, writer = Journal(name), Speaker().stream if is_alone else _writer(name)
-    tracebacks, our_line = Tracebacks(journal), -9
+    tracebacks, our_line = Tracebacks(journal), -math.inf
     for line in lines_of(_counting(blocks(file), journal)):
         indented = line.text.startswith("  ") and line.speaker.rank is None
         if line.text.startswith(OUR_REPORT) or (indented and line.number <= our_line + 3):

@@ -7,8 +7,8 @@ from ncclwatch.model.frames import Frame, frame_at
 from ncclwatch.model.known_errors import recognize
 from ncclwatch.model.process import Origin
 from ncclwatch.model.symptoms import is_echo
-from ncclwatch.sources.logs.attempts import Journal
-from ncclwatch.sources.logs.facts import MOST_SPEAKERS, Error
+from ncclwatch.sources.logs.facts import LONGEST_ERROR, MOST_SPEAKERS, Error
+from ncclwatch.sources.logs.journal import Journal
 from ncclwatch.sources.logs.lines import Line
 from ncclwatch.sources.logs.prefixes import Speaker
 
@@ -41,8 +41,8 @@ AFTERMATH = re.compile(
 LAUNCHER = re.compile(
     r"/bin/(torchrun|deepspeed|accelerate)$|/distributed/(run|launch)\.py|/launcher/|/elastic/agent/"
 )
-TIMEOUT = re.compile(r"(?:Timed\s*out\s*waiting|timeout\s*after)\s*(\d{1,12})\s*ms")
-MOST_FRAMES, LINES_OF_DETAIL, LONGEST_ERROR = 200, 8, 2000
+WAITED = re.compile(r"(?:Timed\s*out\s*waiting|timeout\s*after)\s*(\d{1,12})\s*ms")
+MOST_FRAMES, LINES_OF_DETAIL = 200, 8
 
 
 @dataclass
@@ -85,11 +85,9 @@ class Tracebacks:
     def _read_frames(draft: Draft, text: str) -> None:
         for match in FRAME.finditer(text):
             found = {name.rstrip("234"): v for name, v in match.groupdict().items() if v}
-            function, number = (
-                found.get("function", "<cell").replace("<cell", "<cell>"),
-                int(found.get("line", 0)),
-            )
-            draft.frames.append(frame_at(found["file"], function, number))
+            function = found.get("function", "<cell")  # a notebook's `<cell line: 3>`, cut short
+            function = "<cell>" if function == "<cell" else function
+            draft.frames.append(frame_at(found["file"], function, int(found.get("line", 0))))
         if (arrow := ARROW.match(text)) and draft.frames and not draft.frames[-1].line:
             draft.frames[-1] = draft.frames[-1]._replace(line=int(arrow[1]))
         del draft.frames[:-MOST_FRAMES]
@@ -111,7 +109,7 @@ class Tracebacks:
         start, stack = match.start("type"), tuple(draft.frames)
         quote = self.journal.quote(line, start, exactly=True)
         error = Error(quote, line.text[start:][:LONGEST_ERROR], stack, draft.origin)
-        if waited := TIMEOUT.search(error.text):
+        if waited := WAITED.search(error.text):
             error.seconds = int(waited[1]) / 1000
         if any(LAUNCHER.search(frame.file) for frame in stack):
             error.origin = Origin.LAUNCHER

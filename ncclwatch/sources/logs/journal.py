@@ -59,9 +59,10 @@ class Journal:
         said = self.now.of(speaker)
         said.exit = exit if exit.is_first or said.exit is None else said.exit
 
-    def ended(self, quote: Quote) -> None:
+    def ended(self, quote: Quote, more_follows: bool = False) -> None:
+        """Unless more follows, the next failure may be that of another attempt."""
         self._failed(quote, is_fatal=True, may_be_new=False)
-        self.now.is_over = True
+        self.now.is_over |= not more_follows
 
     def newest(self) -> Attempt:
         self._turn_page()
@@ -86,10 +87,7 @@ class Journal:
     def _goes_on(self, before: Attempt) -> bool:
         """One node's report of its end is often followed by the errors of the other nodes."""
         if self.was_started:
-            ours, theirs = (
-                self.now.ranks | _failed_ranks(self.now),
-                before.ranks | _failed_ranks(before),
-            )
+            ours, theirs = (one.ranks | _failed_ranks(one) for one in (self.now, before))
             return bool(ours and theirs) and ours.isdisjoint(theirs)
         ours, theirs = _failed_ranks(self.now), _failed_ranks(before)
         raised = (any(said.errors for said in one.said.values()) for one in (before, self.now))
