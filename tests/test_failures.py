@@ -112,3 +112,27 @@ def test_a_scripts_own_network_error_is_not_taken_for_the_backends(error):
     end(script[1], 5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
     assert answer(script) == ("crash", [1])
     assert script.verdict().advice == ["Fix the error at train.py:1."]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "KeyError: 'NCCL_SOCKET_IFNAME'",
+        "TypeError: ProcessGroupGloo() got an unexpected keyword argument 'timeout'",
+        "AssertionError: this script needs NCCL",
+        "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!",
+        "RuntimeError: Distributed package doesn't have NCCL built in",
+        "RuntimeError: Input tensor data type is not supported for NCCL process group: Short",
+    ],
+)
+def test_an_own_error_that_names_the_backend_is_no_echo(error):
+    script = Script(2).warm_up()
+    end(script[1], 5.02, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
+    end(script[0], 5.04, exit_code=-signal.SIGTERM)
+    assert answer(script) == ("crash", [1])
+
+
+def test_an_error_that_wraps_the_backends_is_still_an_echo():
+    script, error = Script(2).warm_up(), f"ValueError: the step failed: {PEER_GONE}"
+    end(script[1], 5.5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
+    assert script.verdict().culprits == []

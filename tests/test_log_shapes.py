@@ -106,6 +106,16 @@ SHAPES = {
         "crash",
         [0],
     ),
+    "an own error that names the backend": (
+        traceback("KeyError: 'NCCL_SOCKET_IFNAME'", "[rank1]: ") + torchrun(1, 1, [0]),
+        "crash",
+        [1],
+    ),
+    "the last line of such an error": (
+        "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!",
+        "crash",
+        [],
+    ),
     "an error after the timeouts": (
         timeouts([0, 2, 3], 4) + traceback("OSError: late", "[rank1]: "),
         "straggler",

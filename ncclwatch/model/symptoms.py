@@ -15,12 +15,24 @@ FROM_BACKEND = re.compile(
     r"|Rendezvous|server socket|NET/"
 )
 
+# A bug in the script can mention the backend, or a timeout, and no peer can cause it.
+SCRIPT_BUG = re.compile(r"(Key|Type|Attribute|Name|Import|ModuleNotFound)Error:")
+# Nor can a peer make torch refuse a call or a backend.
+REFUSAL = re.compile(
+    r"^(Value|Assertion|NotImplemented)Error:|doesn't\s*have\s*NCCL|only\s*supported\s*with\s*GPUs"
+    r"|not\s*supported\s*for\s*NCCL|NCCL\s*does\s*not\s*support|Cannot\s*use\s*ReduceOp"
+)
+
 
 def is_about_peers(call_error: str) -> bool:
     """Of an error out of a call. The others are the rank's own fault, such as bad arguments."""
+    if SCRIPT_BUG.match(call_error):
+        return False
     if known := recognize(call_error):
         return not known.is_own
-    return bool(TIMEOUT.search(call_error) or NETWORK.search(call_error) or "NCCL" in call_error)
+    if TIMEOUT.search(call_error) or NETWORK.search(call_error):
+        return True
+    return "NCCL" in call_error and not REFUSAL.search(call_error)
 
 
 def is_echo(exception: str) -> bool:

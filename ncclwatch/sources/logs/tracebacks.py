@@ -97,8 +97,7 @@ class Tracebacks:
         for start in (0, *line.seams):
             match = EXCEPTION.match(line.text, start)
             text = line.text[start : start + LONGEST_ERROR]
-            # People paste the last line alone.
-            if match and (draft.unclosed or (not start and (recognize(text) or is_echo(text)))):
+            if match and (draft.unclosed or (not start and _is_telling_alone(text))):
                 return match if draft.unclosed or line.number > draft.detail_until else None
         return ANY_EXCEPTION.match(line.text) if draft.unclosed and draft.frames else None
 
@@ -128,3 +127,8 @@ class Tracebacks:
         draft.unclosed, draft.last = max(draft.unclosed - 1, 0), error
         draft.origin, draft.owner, draft.is_chained = Origin.FATAL, None, False
         draft.detail_until = line.number + LINES_OF_DETAIL + len(line.seams)
+
+
+def _is_telling_alone(exception: str) -> bool:
+    """People paste the last line of a traceback without the rest."""
+    return bool(recognize(exception) or is_echo(exception) or "NCCL" in exception)
