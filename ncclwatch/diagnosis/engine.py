@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import cached_property
 
 from ncclwatch.diagnosis.bare_stacks import describe_stacks
-from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error, with_remedy
+from ncclwatch.diagnosis.by_error import find_known_error, find_unowned_error
 from ncclwatch.diagnosis.clocks import ROUGH_SECONDS, clock_offsets
 from ncclwatch.diagnosis.crash import describe_crash, unwinding_into
 from ncclwatch.diagnosis.deadlock import find_deadlock
+from ncclwatch.diagnosis.device import find_device
 from ncclwatch.diagnosis.disagreements import Disagreement, first_disagreement
 from ncclwatch.diagnosis.exited import find_exited
 from ncclwatch.diagnosis.failures import failures_in, first_of_each_rank, was_aborted_by_backend
 from ncclwatch.diagnosis.first_failure import crashes_in
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.group_setup import find_unequal_groups
-from ncclwatch.diagnosis.hardware import find_broken_connection, find_device, find_transport
 from ncclwatch.diagnosis.healthy import describe_healthy
 from ncclwatch.diagnosis.merging import followed_by, together
 from ncclwatch.diagnosis.mismatch import describe_mismatch, traced_to_divergence
@@ -26,6 +26,7 @@ from ncclwatch.diagnosis.slow import judge_pace
 from ncclwatch.diagnosis.standing import Standing
 from ncclwatch.diagnosis.startup import find_startup
 from ncclwatch.diagnosis.straggler import find_straggler, find_straggler_of_killed_job
+from ncclwatch.diagnosis.transport import find_broken_connection, find_transport
 from ncclwatch.diagnosis.unknown import describe_unknown
 from ncclwatch.model.calls import SetupCall
 from ncclwatch.model.collector import no_garbage_collection
@@ -34,6 +35,7 @@ from ncclwatch.model.thresholds import PROOF_SECONDS
 from ncclwatch.model.verdict import Verdict
 
 JUST_BEFORE = 5e-6
+UNEXPLAINED = ("transport", "unknown")
 
 
 @no_garbage_collection()
@@ -106,20 +108,17 @@ class Case:
             or describe_unknown(self.stalled, self.failures)
             or judge_pace(self.stalled.scene, describe_healthy(self.job))
         )
-        verdict = self._unequal_groups(verdict) or verdict
-        verdict = with_quotes(with_remedy(verdict, self.job, self.failures), self.job)
-        if not any(rank.source in ("trace", "log") for rank in self.job.ranks.values()):
+        verdict = with_quotes(self._unequal_groups(verdict) or verdict, self.job)
+        if not any(rank.has_durations for rank in self.job.ranks.values()):
             verdict = replace(verdict, stall=None)  # nothing says when it began
         return replace(verdict, path=self.job.path, notices=self.job.notices)
 
     def _unequal_groups(self, verdict: Verdict) -> Verdict | None:
         """Only for a hang that nothing else explains, since many jobs get away with it."""
-        in_setup = any(isinstance(wait.source, SetupCall) for wait in self.stalled.chain)
-        suspect_kinds = ("transport", "unknown", *["deadlock"] * in_setup)
+        in_setup = any(isinstance(wait.entry, SetupCall) for wait in self.stalled.chain)
+        is_suspect = in_setup if verdict.kind == "deadlock" else verdict.kind in UNEXPLAINED
         has_hung = verdict.stall or any(failure.echo for failure in self.failures[:1])
-        found = (
-            find_unequal_groups(self.job) if has_hung and verdict.kind in suspect_kinds else None
-        )
+        found = find_unequal_groups(self.job) if has_hung and is_suspect else None
         return found and replace(found, stall=verdict.stall, proven=verdict.proven)
 
     def _mismatch(self) -> Verdict | None:
@@ -151,14 +150,15 @@ class Case:
         proof = find_deadlock(self.blocked)
         deadlock = proof if proof and proof.confidence == "high" else find_deadlock(self.stalled)
         straggler = find_straggler(self.stalled, but=exited.culprits if exited else ())
-        found = [v for v in (exited, deadlock, straggler, find_device(self.stalled)) if v]
+        device = find_device(self.stalled, self.failures)
+        found = [verdict for verdict in (exited, deadlock, straggler, device) if verdict]
         if not found:
             unowned = None if self.crashes else find_unowned_error(self.job, self.failures)
             return unowned or find_transport(self.stalled, self.failures)
         hang = together(found)
         graph = self.fallen if exited else self.blocked
         in_cycle = (w for w in graph.chain if deadlock and w.rank in deadlock.culprits)
-        calls = ((w.waiter, w.source) for w in in_cycle if isinstance(w.source, int))
+        calls = ((w.waiter, w.entry) for w in in_cycle if isinstance(w.entry, int))
         if crash := self._unwinding(calls, hang):
             return crash
         return traced_to_divergence(graph, hang)

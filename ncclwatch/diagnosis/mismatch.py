@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ncclwatch.diagnosis.disagreements import Disagreement, lanes_of
+from ncclwatch.diagnosis.alignment import has_graphs
+from ncclwatch.diagnosis.disagreements import Disagreement
 from ncclwatch.diagnosis.divergence import Divergence, find_divergence
 from ncclwatch.diagnosis.failures import Failure, was_aborted_by_backend
 from ncclwatch.diagnosis.graph import WaitGraph
@@ -35,16 +36,13 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     advice = ADVICE[found.about.partition(" and ")[0]]
     divergence = None
     if key.is_collective and not found.details:
-        divergence = find_divergence(key, lanes_of(graph.scene)[key], found.seq)
+        divergence = find_divergence(key, graph.scene.comparable_lanes[key], found.seq)
+        sites_differ = len({s.rank.call(row).stack for s, row in found.rows.items()}) > 1
         if divergence and set(divergence.ranks) in [set(culprits), *map(set, found.sides)]:
             evidence.append(divergence.finding)
             advice = ADVICE["op"]
-        elif len({standing.rank.call(row).stack for standing, row in found.rows.items()}) > 1:
-            advice = (
-                advice
-                if advice == ADVICE["op"]
-                else f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
-            )
+        elif sites_differ and found.about != "op":
+            advice = f"The call sites differ. {SAME_CALLS} If they are meant to: {advice}"
 
     states = [standing.columns["state"][row] for standing, row in found.rows.items()]
     if all(state == State.FINISHED for state in states):
@@ -52,7 +50,7 @@ def describe_mismatch(graph: WaitGraph, found: Disagreement, failures: list[Fail
     if aborted := [failure.rank for failure in failures if was_aborted_by_backend(failure)]:
         text = f"The backend aborted {ranks_named(aborted)} as a result"
         evidence.append(Finding("note", text, aborted))
-    stuck = [w for w in graph.stalled if w.confirmed and found.rows.get(w.waiter) == w.source]
+    stuck = [w for w in graph.stalled if w.confirmed and found.rows.get(w.waiter) == w.entry]
 
     where = f"call #{found.seq} of {key.group.label}"
     everyone = ranks_named([rank for side in found.sides for rank in side])
@@ -86,7 +84,8 @@ def traced_to_divergence(graph: WaitGraph, hang: Verdict) -> Verdict:
     if found is None:
         return hang
     cause = _describe_divergence(found)
-    if found.ranks == hang.culprits if found.is_minority else found.is_complete:
+    confirms_hang = (found.ranks == hang.culprits) if found.is_minority else found.is_complete
+    if confirms_hang:
         evidence = [*hang.evidence, found.finding]
         return replace(hang, evidence=evidence, advice=cause.advice + hang.advice)
     return followed_by(cause, hang)
@@ -105,11 +104,10 @@ def _describe_divergence(found: Divergence) -> Verdict:
 
 
 def _divergence_behind(graph: WaitGraph) -> Divergence | None:
-    lanes = lanes_of(graph.scene)
+    lanes = graph.scene.comparable_lanes
     waits = {w.lane: w for w in graph.chain if w.lane in lanes and w.lane and w.lane.is_collective}
     for key, wait in list(waits.items())[:LANES_WALKED]:
         found = find_divergence(key, lanes[key], wait.seq)
-        has_graphs = any(lane.membership.has_graphs for lane in lanes[key].values())
-        if found and found.convincing and not has_graphs:
+        if found and found.convincing and not has_graphs(lanes[key]):
             return found
     return None

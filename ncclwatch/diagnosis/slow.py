@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ncclwatch.diagnosis.alignment import Parts
-from ncclwatch.diagnosis.disagreements import lanes_of
 from ncclwatch.diagnosis.lost_time import Span, Stretch, costliest_stretch
 from ncclwatch.diagnosis.pace import FEWEST_CALLS, Pace, common_rows, paces
 from ncclwatch.diagnosis.scene import Scene
@@ -41,11 +40,11 @@ class Delay(NamedTuple):
 
 def judge_pace(scene: Scene, healthy: Verdict) -> Verdict:
     """`slow`, or the healthy verdict with what each rank has cost."""
-    if any(rank.source != "trace" for rank in scene.job.ranks.values()):
-        return healthy  # only traces say how long calls took
+    if not all(rank.has_measured_times for rank in scene.job.ranks.values()):
+        return healthy
     worst: dict[int, Delay] = {}
     notes: list[Finding] = []
-    for key, parts in lanes_of(scene).items():
+    for key, parts in scene.comparable_lanes.items():
         if not all(lane.on_host for lane in parts.values()):
             notes = notes or list(_late_hosts(parts) if key.is_collective else ())
         elif key.is_collective or all(_on_main_thread(s, lane.rows) for s, lane in parts.items()):
