@@ -28,29 +28,42 @@ class Meter:
     our hooks less the backend's launch and the wait within them, and our thread."""
 
     def __init__(self):
-        from ncclwatch.capture import journal, kernels, state, waits
+        from torch.distributed import ProcessGroup
+
+        from ncclwatch.capture import journal, kernels, method_hooks, state, waits
 
         self.spent, self.journal = 0.0, state.recorder.journal
         self.clock = time.pthread_getcpuclockid(state.session.monitor.thread.ident)
-        self.inside = threading.local()
-        timed = [
-            (kernels, "_issue"),
-            (type(state.recorder), "launched"),
-            (journal.Journal, "close"),
+        self.thread = threading.local()
+        ours = [
+            (ProcessGroup, name) for name in method_hooks.METHODS if hasattr(ProcessGroup, name)
         ]
-        for owner, name in [*timed, (waits.Waits, "begin"), (waits.Waits, "returned")]:
-            setattr(owner, name, self._timed(getattr(owner, name)))
+        ours += [(kernels, "_issue"), (type(state.recorder), "launched")]
+        ours += [(journal.Journal, "close"), (waits.Waits, "begin"), (waits.Waits, "returned")]
+        for owner, name in ours:
+            setattr(owner, name, self._timed(getattr(owner, name), is_ours=True))
+        method_hooks.launch = self._timed(method_hooks.launch, is_ours=False)
 
-    def _timed(self, function):
+    def _timed(self, function, is_ours):
+        from ncclwatch.capture.call_sites import OUR_HOOKS
+
         def timed(*args):
-            if vars(self.inside):
-                return function(*args)
-            self.inside.began = time.thread_time()
+            was_ours = self._count(is_ours)
             result = function(*args)
-            self.spent += time.thread_time() - vars(self.inside).pop("began")
+            self._count(was_ours)
             return result
 
+        # As one of our hooks, it is not among the frames at which the walk of a stack ends.
+        timed.__code__ = timed.__code__.replace(co_filename=OUR_HOOKS)
         return timed
+
+    def _count(self, is_ours):
+        since = getattr(self.thread, "since", None)
+        if is_ours != (since is not None):
+            now = time.thread_time()
+            self.spent += now - (since or now)
+            self.thread.since = now if is_ours else None
+        return since is not None
 
     def read(self):
         return self.spent + time.clock_gettime(self.clock), self.journal.latest_index
