@@ -76,13 +76,23 @@ def test_a_tasks_error_is_suspect_only_just_before_the_stall(raised_at, is_shown
     assert bool(findings(script.verdict(), "cause")) == is_shown
 
 
-@pytest.mark.parametrize(("every", "kind"), [(10, "slow"), (33, "healthy")])
-def test_a_rank_that_is_late_now_and_then_is_slow_but_a_few_checkpoints_are_not(every, kind):
+def paced(lateness):
+    """Rank 2 comes to each call that much later than the others."""
     script, now = Script(3), 1.0
-    for step in range(1, 101):
-        late = 0.6 * every / 10 if step % every == 0 else 0
+    for late in lateness:
         for process in script:
             arrives = now + 0.02 + late * (process.rank == 2)
             process.call("all_reduce", script.world, arrives, now + 0.021 + late)
         now += 0.021 + late
-    assert script.verdict(now=now).kind == kind
+    return script.verdict(now=now)
+
+
+@pytest.mark.parametrize(("every", "kind"), [(10, "slow"), (33, "healthy")])
+def test_a_rank_that_is_late_now_and_then_is_slow_but_a_few_checkpoints_are_not(every, kind):
+    assert paced(0.06 * every * (step % every == 0) for step in range(1, 101)).kind == kind
+
+
+@pytest.mark.parametrize("pause", [1.2, 20])
+@pytest.mark.parametrize(("usually", "culprits"), [(0.08, [2]), (0.001, [])])
+def test_one_pause_neither_hides_a_slow_rank_nor_makes_one(pause, usually, culprits):
+    assert paced(usually + pause * (step == 17) for step in range(40)).culprits == culprits

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ncclwatch.diagnosis.alignment import Parts
 from ncclwatch.diagnosis.lost_time import Span, Stretch, costliest_stretch
@@ -89,9 +90,12 @@ def _delays(pace: Pace, is_collective: bool) -> Iterator[Delay]:
     typical = np.argsort(pace.worked.sum(axis=1))[(count - 1) // 2]
     excess, took = pace.worked - pace.worked[typical], pace.took[typical].sum()
     seconds = excess.sum(axis=1)
-    noise = excess.std(axis=1, ddof=1) * math.sqrt(stretches)
-    # Among many members, some stand out by chance.
-    consistent = seconds >= noise * max(LEAST_CONSISTENCY, 1.5 + math.sqrt(2 * math.log(count)))
+    consistent = _stands_out(excess, count)
+    # One long pause must not hide a rank that is slow without it too.
+    for n in np.flatnonzero(~consistent & (seconds >= LEAST_SHARE * took)).tolist():
+        usual = np.minimum(excess[n], np.sort(excess[n])[stretches * 9 // 10 - 1])
+        is_costly = usual.sum() >= LEAST_SHARE * (took - seconds[n] + usual.sum())
+        consistent[n] = is_costly and usual.sum() >= LEAST_SECONDS and _stands_out(usual, count)
     # Or it is late only now and then, and the typical member never by so much.
     spike = excess.max(axis=1, keepdims=True) / 4
     own, theirs = (excess > spike).sum(axis=1), (excess < -spike).sum(axis=1)
@@ -104,6 +108,13 @@ def _delays(pace: Pace, is_collective: bool) -> Iterator[Delay]:
         share = min(float(seconds[n] / took), 1.0) if took else 0.0
         lost = max(float(seconds[n]), 0.0)
         yield Delay(standing, pace.rows[n], yardstick, lost, share, bool(is_slow[n]))
+
+
+def _stands_out(excess: NDArray[Any], members: int) -> Any:
+    """Among many members, some do so by chance."""
+    noise = excess.std(axis=-1, ddof=1) * math.sqrt(excess.shape[-1])
+    margin = max(LEAST_CONSISTENCY, 1.5 + math.sqrt(2 * math.log(members)))
+    return excess.sum(axis=-1) >= noise * margin
 
 
 def _ends(stretch: Stretch) -> tuple[str, str]:
