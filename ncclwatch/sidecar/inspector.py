@@ -1,25 +1,23 @@
-"""Look at the job when something may be wrong: sample it, save it, and give the live verdict."""
+"""Look at the job when something may be wrong: sample it, save it, and judge it."""
 
+import gc
 import math
 import time
-from dataclasses import replace
 
 from ncclwatch.diagnosis.engine import Case
 from ncclwatch.model.verdict import Verdict
-from ncclwatch.sidecar.announcer import Announcer
 from ncclwatch.sidecar.archive import Archivist
 from ncclwatch.sidecar.history import StallHistory, keep_calls
 from ncclwatch.sidecar.nodes.liaison import Liaison
-from ncclwatch.sidecar.output import say
 from ncclwatch.sidecar.py_spy import find_py_spy
-from ncclwatch.sidecar.reactions import abort, alert, alert_message
+from ncclwatch.sidecar.reactions import abort
+from ncclwatch.sidecar.reporter import Reporter
 from ncclwatch.sidecar.sampler import sample_processes
 from ncclwatch.sidecar.schedule import Checkups, Spell, earliest_stall, idle_spell
 from ncclwatch.sidecar.watched_rank import WatchedRank
 from ncclwatch.sources.traces import build_job, live_snapshots
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.spool import SAMPLE_REQUEST, Spool
-from ncclwatch.views.terminal import FULL_REPORT, closing_line, render
 
 SECONDS_BETWEEN_LOOKS, DEADLINE_SECONDS = 0.5, 1.5
 SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
@@ -28,15 +26,15 @@ SAVE_PATIENCE, SAVE_PATIENCE_BEFORE_ABORT = 0.3, 30.0
 class Inspector:
     def __init__(self, spool: Spool, archivist: Archivist) -> None:
         self.spool, self.archivist, self.info = spool, archivist, spool.info
-        self.announcer, self.history, self.checkups = Announcer(), StallHistory(), Checkups()
+        self.liaison = Liaison(spool, wants_proof=self.info.abort)
+        self.reporter = Reporter(spool, archivist, self.liaison)
+        self.announcer = self.reporter.announcer
+        self.history, self.checkups = StallHistory(), Checkups()
         self.looked_at = self.sampled_at = 0.0
         self.next_look = math.inf  # when a wait that was short at the last look becomes a stall
         self.sampling_times: list[float] = []
         self.may_abort = self.info.abort
-        self.liaison = Liaison(spool, wants_proof=self.info.abort)
-        self.has_ruling = False
         self.idle: Spell | None = None
-        self.held: Verdict | None = None  # until the other nodes have been asked
 
     def tick(self, pulses: dict[WatchedRank, Pulse]) -> None:
         now, beats = time.time(), list(pulses.values())
@@ -46,7 +44,10 @@ class Inspector:
         in_stall = self.announcer.episode is not None
         if not in_stall:
             self._follow_idleness(idle_spell(beats, self.info.stall_seconds, now))
-        self._hear_other_nodes(list(pulses))
+        if (ruling := self.reporter.hear_other_nodes()) and ruling.proven and self.may_abort:
+            self.archivist.save(SAVE_PATIENCE_BEFORE_ABORT)
+            self.may_abort = False
+            abort(list(pulses))
         self.checkups.follow(beats, now)
         stirring = in_stall and self.checkups.changed_at > self.looked_at
         new_stall_at = earliest_stall(beats, self.info.stall_seconds, self.looked_at)
@@ -55,6 +56,7 @@ class Inspector:
         if (stirring or now >= due_at) and now - self.looked_at >= SECONDS_BETWEEN_LOOKS:
             began = time.thread_time()
             self._look(list(pulses))
+            gc.collect()  # or the copies of the rings would stay until the next look
             self.checkups.cost = time.thread_time() - began
 
     def finish(self, ranks: list[WatchedRank]) -> Case | None:
@@ -67,40 +69,15 @@ class Inspector:
         # Where every rank failed alike, their own output says it all.
         informative = verdict.kind != "crash" or len(verdict.culprits) < case.job.world_size
         if verdict.kind != "healthy" and verdict.confidence != "low" and informative:
-            self._tell(verdict, self.announcer.settled(verdict))
-        elif self.held:
-            self._say_held(self.held)
-        self.held = None
+            self.reporter.settled(verdict)
+        else:
+            self.reporter.release_held()
         return case
-
-    def _hear_other_nodes(self, ranks: list[WatchedRank]) -> None:
-        if (ruling := self.liaison.poll()) and ruling.kind != "healthy":
-            was_held, self.held = self.held, None
-            is_new = self.announcer.is_new(ruling.kind, ruling.culprits)
-            if is_new or was_held or (ruling.kind == "unknown" and not self.has_ruling):
-                say(f"{ruling.report}\n{closing_line(self.spool.run_folder)}")
-                alert(self.spool, ruling.message)
-            self.has_ruling = True
-            self.archivist.keep_live_verdict(ruling.report)
-            if ruling.proven and self.may_abort:
-                self.archivist.save(SAVE_PATIENCE_BEFORE_ABORT)
-                self.may_abort = False
-                abort(ranks)
-        elif self.held and not self.liaison.may_know_better:
-            self._say_held(self.held)
-            self.held = None
-
-    def _resume(self) -> None:
-        self.liaison.note_resumed()
-        if self.has_ruling:
-            self.announcer.forget()
-            self.archivist.keep_live_verdict(None)
-        self.held, self.has_ruling = None, False
 
     def _follow_idleness(self, spell: Spell | None) -> None:
         if spell is None and self.idle:
             self.sampling_times = []
-            self._resume()
+            self.reporter.resumed()
             self.archivist.save(0)  # or the run folder would go on saying that we stand still
         elif spell is not None and spell.began_at > self.sampled_at:
             self.sampling_times = spell.sampling_times()
@@ -169,12 +146,11 @@ class Inspector:
             return
         verdict = second.verdict
         if first.stalled.stall and (stall := second.stalled.stall):
-            text = self.announcer.stalled(verdict, stall, now)
-            if not text and (due_at := self.announcer.due_at()):
+            self.reporter.stalled(verdict, stall, now)
+            if due_at := self.announcer.due_at():
                 self.sampling_times.append(due_at)
-            self._tell(verdict, text)
         if _is_settled(verdict):
-            self._tell(verdict, self.announcer.settled(verdict))
+            self.reporter.settled(verdict)
         if verdict.proven and self.may_abort:
             self._abort(verdict, ranks)
 
@@ -185,30 +161,11 @@ class Inspector:
             self.may_abort = False
             abort(ranks)
 
-    def _tell(self, verdict: Verdict, text: str | None) -> None:
-        if text and verdict.kind == "unknown" and self.liaison.may_know_better:
-            self.held = verdict
-        elif text:
-            self._say(verdict, text)
-
-    def _say_held(self, verdict: Verdict) -> None:
-        stall = verdict.stall and replace(
-            verdict.stall, seconds=time.time() - verdict.stall.began_at
-        )
-        self._say(verdict, render(replace(verdict, stall=stall), FULL_REPORT))
-
-    def _say(self, verdict: Verdict, text: str) -> None:
-        say(text)
-        alert(self.spool, alert_message(verdict, text))
-
     def _resolve(self, ranks: list[WatchedRank]) -> None:
         past_stall, text = self.announcer.resolved(time.time())
-        text = None if self.held else text
-        self._resume()
         self.history.add(past_stall, ranks)
         self.archivist.save(0)
-        if text:
-            say(text)
+        self.reporter.resumed(text)
 
     def _read(self) -> Case | None:
         job = build_job(live_snapshots(self.spool), problems=[])
