@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from statistics import median
 
 import numpy as np
 
@@ -58,7 +57,8 @@ def _joined(
                 continue
             placed.add(name)
             gaps = [at - true_times[e] for e, at in events[name].items() if e in true_times]
-            gap = float(median(gaps)) if gaps and abs(median(gaps)) > least_gap else 0.0
+            gap = float(np.median(gaps)) if gaps else 0.0
+            gap = gap if abs(gap) > least_gap else 0.0
             joined[first] |= {host: offset + gap for host, offset in islands[name].items()}
             for event, at in events[name].items():
                 if event not in true_times:

@@ -1,5 +1,6 @@
 """`python -m ncclwatch.sidecar SPOOL`, as a rank starts it."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from ncclwatch.sidecar.stay_awake import resume_if_stopped
 from ncclwatch.sidecar.watcher import Watcher
 from ncclwatch.trace.spool import Spool
 
+gc.freeze()  # so that collecting after each look does not walk every module
 try:
     resume_if_stopped()
     Watcher(Spool(Path(sys.argv[1]))).run()

@@ -18,7 +18,7 @@ from ncclwatch.views.terminal import printable
 
 TICK_SECONDS = 0.25
 GRACE_SECONDS = 2.0
-SLOW_SAVE_PATIENCE, LAST_WORDS_PATIENCE = 30.0, 15.0
+SLOW_SAVE_PATIENCE, LAST_WORDS_PATIENCE = 30.0, 60.0
 
 
 class Watcher:
@@ -26,7 +26,7 @@ class Watcher:
         self.spool = spool
         self.archivist = Archivist(spool)
         self.inspector = Inspector(spool, self.archivist)
-        self.ranks: dict[RingFile, WatchedRank] = {}
+        self.ranks: dict[str, WatchedRank] = {}
         self.saved_once = self.has_failed = False
         self.leave_at = math.inf
 
@@ -64,10 +64,12 @@ class Watcher:
 
     def _pulses(self) -> dict[WatchedRank, Pulse]:
         """Those of the ranks that are alive and recording."""
-        rings = self.spool.rings()
-        for moved in self.ranks.keys() - set(rings):
+        names = self.spool.ring_names()
+        for moved in self.ranks.keys() - names:
             self.ranks.pop(moved).close()
-        self.ranks = {ring: self.ranks.get(ring) or WatchedRank(ring) for ring in rings}
+        for name in names:
+            if name not in self.ranks:
+                self.ranks[name] = WatchedRank(RingFile(self.spool.path / name))
         deaths = [rank.check_for_death() for rank in self.ranks.values()]
         pulses = {}
         for rank in self.ranks.values():
@@ -79,6 +81,9 @@ class Watcher:
             self.saved_once = True
             self.archivist.save(0)
         return pulses
+
+    def _all_pulses(self) -> dict[str, Pulse]:
+        return {name: rank.ring.pulse() for name, rank in self.ranks.items()}
 
     def _sleep(self) -> None:
         """A rank's death wakes us at once, while its exit status can still be read."""
@@ -96,14 +101,14 @@ class Watcher:
             crashed_early = case and case.verdict.kind == "crash" and not self.spool.get("run")
             if crashed_early and self._others_come():
                 return False
-        saved_pulses = {ring: ring.pulse() for ring in self.ranks}
+        saved_pulses = self._all_pulses()
         saving = self.archivist.save(GRACE_SECONDS)
         if not saving.done.is_set():
             let_go_of_stderr()
             saving.done.wait(SLOW_SAVE_PATIENCE)
         last_words = case and self.inspector.liaison.last_words(case)
         with locked(self.spool.path.parent, patience=0.5):
-            if self._pulses() or saved_pulses != {ring: ring.pulse() for ring in self.ranks}:
+            if self._pulses() or saved_pulses != self._all_pulses():
                 return False
             if saving.succeeded:
                 self.spool.remove()

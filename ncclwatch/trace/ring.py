@@ -59,9 +59,9 @@ class RingFile:
         stat = self.process()
         return stat is not None and stat.alive
 
-    def head(self) -> bytes:
-        with open(self.path, "rb", buffering=0) as file:
-            return file.read(HEADER_SIZE)
-
     def pulse(self) -> Pulse:
-        return Pulse.unpack(self.head())
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            return Pulse.unpack(os.read(descriptor, HEADER_SIZE))
+        finally:
+            os.close(descriptor)

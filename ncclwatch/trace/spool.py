@@ -150,8 +150,15 @@ class Spool:
         """Named after the run id, unless it had to be saved before the ranks agreed on one."""
         return Path(self.info.output) / (self.get("saved-as") or self.get("run") or self.path.name)
 
+    def ring_names(self) -> list[str]:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        return sorted(name for name in names if name[0].isdigit() and name.endswith(RING_SUFFIX))
+
     def rings(self) -> list[RingFile]:
-        return [RingFile(path) for path in sorted(self.path.glob(f"[0-9]*{RING_SUFFIX}"))]
+        return [RingFile(self.path / name) for name in self.ring_names()]
 
     def remove(self) -> None:
         (self.path / "info").unlink(missing_ok=True)  # first, so that nobody finds a part of it

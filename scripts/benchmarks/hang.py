@@ -6,6 +6,7 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -13,7 +14,7 @@ import ncclwatch
 from benchmarks.tools import TOOLS
 from ncclwatch.trace.spool import Spool
 
-THRESHOLD, RANKS, WATCHED_SECONDS = 5, 8, 60
+THRESHOLD, RANKS, WATCHED_SECONDS = 5, 8, 180
 
 
 def measure(scratch):
@@ -67,9 +68,11 @@ def _healthy(scratch):
         (spool,) = (one for one in Spool.on_this_node(None) if str(scratch) in one.info.output)
         sidecar = psutil.Process(int(spool.get("sidecar")))
         before = sum(sidecar.cpu_times()[:4])
-        time.sleep(WATCHED_SECONDS)
+        sizes = [time.sleep(1) or sidecar.memory_info().rss / 1e6 for _ in range(WATCHED_SECONDS)]
         share = (sum(sidecar.cpu_times()[:4]) - before) / WATCHED_SECONDS
-        cost = f"{share:.2%} of a core, {sidecar.memory_info().rss / 1e6:.0f} MB"
+        status = Path(f"/proc/{sidecar.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        cost = f"{share:.2%} of a core, {median(sizes):.0f} MB, {peak:.0f} MB at its peak"
     finally:
         for rank in ranks:
             rank.kill()
