@@ -16,7 +16,7 @@ import ncclwatch
 from ncclwatch.trace.spool import Spool
 
 REPOSITORY = Path(__file__).parents[1]
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 120
 
 
 def until(condition, explain=lambda: ""):

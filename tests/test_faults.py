@@ -54,7 +54,9 @@ def is_whole(job):
 
 def paused(launch, tmp_path):
     job = launch(trains, "pause")
-    until(lambda: len(list(job.folder.glob("paused-*"))) == 2 and list(job.output.glob("*/*")))
+    until(
+        lambda: len(list(job.folder.glob("paused-*"))) == 2 and list(job.output.glob("*/*.trace"))
+    )
     (sidecar,) = sidecars_under(tmp_path)
     return job, sidecar
 

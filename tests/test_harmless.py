@@ -61,7 +61,7 @@ def test_no_secret_is_stored(launch):
     job.wait_for_log("Full report")
     job.release()
     job.finish().analyze()
-    snapshots = [Snapshot.read(path) for path in job.output.glob("*/*")]
+    snapshots = [Snapshot.read(path) for path in job.output.glob("*/*.trace")]
     stored = repr([decode(note) for snapshot in snapshots for note in snapshot.notes.values()])
     assert "keeps_secrets" in stored
     assert "hunter2" not in stored

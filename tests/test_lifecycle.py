@@ -43,6 +43,7 @@ def test_disable_and_enable_again(launch, tmp_path, until_sidecar_leaves):
     calls = job.finish().load().ranks[0].calls
     assert [(call.numel_in, call.seq) for call in calls] == [(1, 1), (3, 3)]
     assert job.analyze().kind == "healthy"
+    until(lambda: not job.spools)
     assert len(list(job.output.glob("*/*"))) == 2
 
 
@@ -66,6 +67,7 @@ def test_data_loader_workers_record_nothing(launch):
     job = launch(lifecycle.loads_data).finish()
     assert [len(rank.calls) for rank in job.load().ranks.values()] == [4, 4]
     assert [rank.pid for rank in job.load().ranks.values()] == job.pids
+    until(lambda: not job.spools)
     assert len(list(job.output.glob("*/*"))) == 2
 
 

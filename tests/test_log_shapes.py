@@ -3,6 +3,7 @@
 import pytest
 
 import ncclwatch
+from ncclwatch.sources.logs.keywords import KEYWORDS, possible_keywords
 from tests.test_logs import timeout, timeouts
 
 GONE = (
@@ -240,3 +241,8 @@ def test_shape(tmp_path, name):
 def test_the_users_line_is_shown(tmp_path, text, place):
     (tmp_path / "job.log").write_text(text)
     assert place in str(ncclwatch.analyze(tmp_path / "job.log"))
+
+
+@pytest.mark.parametrize("offset", range(4))
+def test_the_sieve_lets_every_keyword_through(offset):
+    assert [k for k in KEYWORDS if k not in possible_keywords(" " * offset + k)] == []

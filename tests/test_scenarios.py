@@ -13,7 +13,7 @@ from tests.harness import RunningJob, sidecars_under, until
 from tests.looking import check_views
 
 # Most of a scenario's time is spent waiting for its timeout.
-JOBS_AT_ONCE = 7
+JOBS_AT_ONCE = 5
 # What the report must say, besides the kind and the culprits.
 SAYS = {
     "broadcast": ["blocked on a socket", "generate", "not advancing"],

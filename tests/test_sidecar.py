@@ -22,6 +22,7 @@ def test_a_stall_that_resolves_is_mentioned_and_not_blamed(launch):
     assert (verdict.kind, verdict.culprits) == ("healthy", [])
     assert "1 stall resolved" in str(verdict)
     assert "hold_until" in str(verdict)
+    job.wait_for_log("resolved")
     assert ["resolved" in message for message in job.messages] == [False, True]
 
 

@@ -1,7 +1,6 @@
 """Ranks wait for each other."""
 
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -26,15 +25,17 @@ def crossed_threads(rank: int) -> None:
     join()
     metrics, lock = dist.new_group(timeout=2 * timeout()), threading.Lock()
 
-    def log_metrics() -> None:
-        time.sleep(0.5 * (1 - rank))
-        with lock:
-            dist.all_reduce(torch.ones(1), group=metrics)
+    taken = threading.Event()
 
-    threading.Thread(target=log_metrics, name="logger").start()
-    time.sleep(0.5 * rank)
-    with lock:
-        average_gradients()
+    def under_lock(goes_first: bool, group: object) -> None:
+        if not goes_first:
+            taken.wait()
+        with lock:
+            taken.set()
+            average_gradients(group)
+
+    threading.Thread(target=under_lock, args=(rank == 1, metrics), name="logger").start()
+    under_lock(rank == 0, None)
 
 
 @scenario("deadlock", [0, 1, 2, 3])

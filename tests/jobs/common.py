@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ncclwatch
+from ncclwatch.capture import state
 
 STALL_SECONDS = 1.5
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -26,9 +27,19 @@ def start(timeout=300, **options):
 
 def start_watching(timeout=300, **options):
     """With a short threshold, and past the uneven start of the ranks."""
-    rank = start(timeout, stall_seconds=STALL_SECONDS, **options)
+    ncclwatch.enable(stall_seconds=STALL_SECONDS, **options)
+    Path(f"enabled-{my_rank()}").touch()
+    for peer in range(int(os.environ["WORLD_SIZE"])):
+        hold_until(f"enabled-{peer}")
+    rank = init(timeout)
     dist.barrier()
     return rank
+
+
+def wait_for_sidecar():
+    """Before a timeout so short that a starved one would miss it."""
+    while not state.session.spool.get("saved-as"):
+        time.sleep(0.02)
 
 
 def my_rank():

@@ -18,7 +18,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 import ncclwatch
-from tests.jobs.common import STALL_SECONDS, hold_until, init, my_rank, ones, start, start_watching
+from tests.jobs.common import (
+    STALL_SECONDS,
+    backend_count,
+    hold_until,
+    init,
+    my_rank,
+    ones,
+    start,
+    start_watching,
+    wait_for_sidecar,
+)
 
 
 def sleep_for_ever():
@@ -85,6 +95,7 @@ def broadcast_hang(fault, culprit=0, timeout=300, earlier_calls=2):
 
 def hang_under_default_threshold(timeout):
     start(timeout)
+    wait_for_sidecar()
     dist.barrier()
     Path(f"started-{my_rank()}").touch()
     try:
@@ -95,10 +106,16 @@ def hang_under_default_threshold(timeout):
         dist.destroy_process_group()
 
 
+def stop_once_inside():
+    while backend_count() < 2:
+        time.sleep(0.02)
+    stop_self()
+
+
 def stopped_inside_the_call():
     rank = start_watching()
     if rank == 1:
-        threading.Timer(0.2, stop_self).start()
+        threading.Thread(target=stop_once_inside).start()
     else:
         hold_until("stopped")
     dist.all_reduce(ones())

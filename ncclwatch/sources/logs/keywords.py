@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Every message that matters has one of these in it, or near it. Each has a `|` before five of its
-# characters that ordinary output seldom has.
+# characters that ordinary output seldom has. The sieve has room for 32.
 MARKED = (
     *("|Error", "e|rror:", "|Exception", "T|raceback", 'F|ile "', "Proces|sGroup", "NCCL| WARN"),
     *("cu|daDev", "|[Gloo]", "|MEMBER", "stor|e_based", "worl|d_size", "|OMP_NUM", "laun|ch.py"),
