@@ -73,12 +73,12 @@ class Grid:
     def _seqs(self, number: int) -> tuple[NDArray[np.int64], Rows]:
         rank = self.cast.job.ranks[number]
         ids = [group_id for group_id, one in rank.memberships.items() if one.group is self.group]
-        records = rank.columns
-        rows = np.flatnonzero(records["group"] == (ids or [0])[-1])
+        columns = rank.columns
+        rows = np.flatnonzero(columns["group"] == (ids or [0])[-1])
         rows = rows[
-            (ROLE_CODES[records["op"][rows]] == 0) & (records["state"][rows] != State.REJECTED)
+            (ROLE_CODES[columns["op"][rows]] == 0) & (columns["state"][rows] != State.REJECTED)
         ]
-        return records["seq"][rows] + self._shift(number), rows
+        return columns["seq"][rows] + self._shift(number), rows
 
     def _cells(self, number: int) -> tuple[Cell, ...]:
         rank, (seqs, rows) = self.cast.job.ranks[number], self.seqs[number]

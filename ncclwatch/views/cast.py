@@ -14,7 +14,7 @@ from ncclwatch.model.verdict import Finding, Verdict, Waiting
 from ncclwatch.model.wording import rank_ranges, ranks_named
 
 MOST_ROWS, MOST_LONE_CULPRITS, LONGEST_NAME = 24, 12, 22
-Role = Literal["culprit", "waiting", "stopped", "ended", "running", "recorded", "missing"]
+Status = Literal["culprit", "waiting", "stopped", "ended", "running", "recorded", "missing"]
 Likeness = Callable[[int], Hashable]
 
 
@@ -43,7 +43,7 @@ class Cast:
     def offset(self, number: int) -> float:
         return self.situation.clock_offsets.get(self.job.ranks[number].host, 0.0)
 
-    def role(self, number: int) -> Role:
+    def status(self, number: int) -> Status:
         rank = self.job.ranks.get(number)
         if number in self.culprits:
             return "culprit"
@@ -86,11 +86,13 @@ class Cast:
         lone = self.culprits if len(self.culprits) <= min(MOST_LONE_CULPRITS, most // 2) else ()
         tried = (int,) * (len(ranks) <= most and not always) + (*likenesses, self.wait_kind)
         # Ranks that the verdict tells apart stay apart for as long as there is room.
-        for by_finding, likeness in [*product((True, False), tried), (False, self.role)]:
+        for by_finding, likeness in [*product((True, False), tried), (False, self.status)]:
             alike: dict[Hashable, list[int]] = defaultdict(list)
             for rank in ranks:
                 own = rank if rank in lone else by_finding and (id(self.findings.get(rank)),)
-                alike[own, self.role(rank), rank in self.job.ranks and likeness(rank)].append(rank)
+                alike[own, self.status(rank), rank in self.job.ranks and likeness(rank)].append(
+                    rank
+                )
             if len(alike) <= most:
                 break
         return [Row(ranks, ranks[0] in self.culprits) for ranks in alike.values()]
@@ -102,8 +104,8 @@ class Cast:
         return self.last_place(number), rank.calls_issued, ending
 
     def last_place(self, number: int) -> Hashable:
-        records = self.job.ranks[number].columns
-        last = (records["op"][-1], records["stack"][-1]) if len(records) else None
+        columns = self.job.ranks[number].columns
+        last = (columns["op"][-1], columns["stack"][-1]) if len(columns) else None
         return self.wait_kind(number), last
 
     def wait_kind(self, number: int) -> Hashable:

@@ -36,17 +36,17 @@ class Deed(NamedTuple):
 
 def deed_of(cast: Cast, number: int) -> Deed:
     """What the rank is blamed for, or what it is doing."""
-    role, finding = cast.role(number), cast.findings.get(number)
+    status, finding = cast.status(number), cast.findings.get(number)
     rank, wait, kind = cast.job.ranks.get(number), cast.waiting.get(number), cast.verdict.kind
     if rank is None:
         return Deed("left no trace")
-    if finding and kind == "slow" and role == "culprit":
+    if finding and kind == "slow" and status == "culprit":
         return Deed("slow before the call", telling_frame(finding.stack))
-    if finding and finding.call and (role == "culprit" or kind == "mismatch"):
+    if finding and finding.call and (status == "culprit" or kind == "mismatch"):
         lead = "called" if kind == "mismatch" else "waiting in"
         lead = "out of step from" if finding.part == "cause" else lead
         return _about(cast, lead, finding.call)
-    if role == "culprit":
+    if status == "culprit":
         frame = telling_frame(finding.stack) if finding else None
         if kind in ("crash", "device") and finding and (failure := _failure(rank, finding)):
             return Deed(failure, frame)
@@ -60,7 +60,7 @@ def deed_of(cast: Cast, number: int) -> Deed:
     if rank.ending:
         ending = rank.ending
         return Deed("finished" if ending.clean else ending.describe().partition(":")[0])
-    return Deed("not waiting" if role == "recorded" else role)
+    return Deed("not waiting" if status == "recorded" else status)
 
 
 def common_deed(cast: Cast, row: Row) -> Deed:

@@ -64,19 +64,19 @@ def _table(cast: Cast, rows: list[Row], may_wrap: bool) -> Table:
 
 def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     """Its state, the time in that, its rate and its call."""
-    records, now = rank.columns, rank.observed_at
+    columns, now = rank.columns, rank.observed_at
     call = _open_call(cast, rank)
     state, since, lead = "in a call", call.issued_at if call else 0.0, ""
     if call is None:
         state, since, lead = "working", rank.last_call_at or rank.started_at, "after "
-        call = rank.call(len(records) - 1) if len(records) else None
+        call = rank.call(len(columns) - 1) if len(columns) else None
     if rank.ending:
         state, since = "finished" if rank.ending.clean else "failed", now
     elif time.time() - now > FRESH_SECONDS:
         state = "out of date"
     elif rank.stopped or rank.recording_ended:
         state = "stopped" if rank.stopped else "unrecorded"
-    elif cast.role(rank.rank) == "waiting" and cast.verdict.kind != "slow":
+    elif cast.status(rank.rank) == "waiting" and cast.verdict.kind != "slow":
         state = "waiting"
     where = f"{lead}{short_name(call)}" if call else ""
     where += "".join(f" at {step}" for step in call_site(call.stack, 1)[-1:]) if call else ""

@@ -47,7 +47,7 @@ class PerfettoTrace:
         if self.timeline.has_durations:
             self.last_moment = math.inf
         elif self.timeline.is_timed:
-            self.last_moment = 2 * (self.timeline.frame.knee or 0.0) - self.timeline.frame.start
+            self.last_moment = 2 * (self.timeline.window.knee or 0.0) - self.timeline.window.start
         else:
             self.origin, self.last_moment = 0.0, 1.0
         self.looks: dict[tuple[Any, ...], tuple[str, str]] = {}
@@ -89,7 +89,7 @@ class PerfettoTrace:
             yield event("M", "thread_name", args={"name": "verdict and samples"})
         for start, end in track.gaps:
             began = self._micros(start)
-            took = self._micros(min(end, self.timeline.frame.end, self.last_moment)) - began
+            took = self._micros(min(end, self.timeline.window.end, self.last_moment)) - began
             yield event("X", f"CULPRIT: {track.caption}", ts=began, dur=max(took, 1), cat="verdict")
         for mark in (mark for mark in track.marks if mark.at <= self.last_moment):
             yield event(
@@ -99,12 +99,12 @@ class PerfettoTrace:
     def _calls(self, track: Track, pid: int, free_from: list[int]) -> Iterator[str]:
         """Slices of one thread must nest, so a call that overlaps another goes on a further one."""
         assert track.rank is not None
-        spans, records = track.spans, track.rank.columns
+        spans, columns = track.spans, track.rank.columns
         rows = spans["row"].clip(0)
         names = (*LOOK_FIELDS, "seq", "numel_in", "numel_out")
-        columns = [records[n][rows].tolist() if len(records) else rows.tolist() for n in names]
+        values = [columns[n][rows].tolist() if len(columns) else rows.tolist() for n in names]
         for (row, start, _, end, style), *look, seq, sent, got in zip(
-            spans.tolist(), *columns, strict=True
+            spans.tolist(), *values, strict=True
         ):
             began = self._micros(start)
             ended = max(self._micros(min(end, self.last_moment)), began + 1)

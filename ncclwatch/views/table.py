@@ -31,16 +31,16 @@ def calls_table(ranks: Sequence[Rank]) -> NDArray[np.void]:
     table, start = np.zeros(sum(len(rank.columns) for rank in ranks), COLUMNS), 0
     sites: dict[int, str | None] = {}  # a stack's id is the same on every rank
     for rank in ranks:
-        records, part = rank.columns, table[start : start + len(rank.columns)]
-        start += len(records)
+        columns, part = rank.columns, table[start : start + len(rank.columns)]
+        start += len(columns)
         part["rank"], part["host"] = rank.rank, rank.host
         for name in ("seq", "numel_in", "numel_out", "peer"):
-            part[name] = records[name]
+            part[name] = columns[name]
         for name, names in NAMES.items():
-            part[name] = names[records[name]]
-        part["group"] = _looked_up(records["group"], partial(_group, rank))
-        part["site"] = _looked_up(records["stack"], partial(_site, rank, sites))
-        issued, finished = records["issued_ns"], records["finished_ns"]
+            part[name] = names[columns[name]]
+        part["group"] = _looked_up(columns["group"], partial(_group, rank))
+        part["site"] = _looked_up(columns["stack"], partial(_site, rank, sites))
+        issued, finished = columns["issued_ns"], columns["finished_ns"]
         part["issued_at"], part["finished_at"] = (
             issued / NS,
             np.where(finished, finished / NS, np.nan),

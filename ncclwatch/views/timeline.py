@@ -13,7 +13,7 @@ from ncclwatch.model.ops import State
 from ncclwatch.model.wording import duration
 from ncclwatch.views.cast import Cast, Row, select
 from ncclwatch.views.deeds import Deed, common_deed
-from ncclwatch.views.framing import frame_of, has_durations, is_timed, late_rows, zero_of
+from ncclwatch.views.framing import has_durations, is_timed, late_rows, window_of, zero_of
 from ncclwatch.views.tracks import SPAN, Mark, Spans, Style, Track
 
 
@@ -30,7 +30,7 @@ class Timeline:
         self.zero, self.zero_is = zero_of(cast)
         rows = cast.fold(chosen, cast.position, cast.last_place)
         self.tracks = [self.track(row) for row in rows]
-        self.frame = frame_of(cast, self.tracks, self.zero, self.zero_is)
+        self.window = window_of(cast, self.tracks, self.zero, self.zero_is)
 
     def track(self, row: Row, most_calls: int | None = None) -> Track:
         """With a limit, it has the calls nearest to the incident."""
@@ -58,24 +58,24 @@ class Timeline:
         return Track(row, rank, spans, alive, gaps, self._marks(rank, zero, most_calls), caption)
 
     def _spans(self, rank: Rank, rows: slice, zero: float, last_seen: float) -> Spans:
-        records, zero_ns = rank.columns.at(rows), int(zero * NS)
-        numbers = np.arange(rows.start, rows.start + len(records))
+        columns, zero_ns = rank.columns.at(rows), int(zero * NS)
+        numbers = np.arange(rows.start, rows.start + len(columns))
         start, blocked, end = (
-            (records[name] - zero_ns) / NS for name in ("issued_ns", "blocked_ns", "finished_ns")
+            (columns[name] - zero_ns) / NS for name in ("issued_ns", "blocked_ns", "finished_ns")
         )
-        is_over, is_blocked = records["finished_ns"] > 0, records["blocked_ns"] > 0
-        is_open = ~is_over & (is_blocked | (records["state"] == State.PENDING))
-        unfinished = is_open | (records["state"] == State.FAILED)
+        is_over, is_blocked = columns["finished_ns"] > 0, columns["blocked_ns"] > 0
+        is_open = ~is_over & (is_blocked | (columns["state"] == State.PENDING))
+        unfinished = is_open | (columns["state"] == State.FAILED)
         if (wait := self.cast.waiting.get(rank.rank)) and (row := wait.rows[rank.rank]) is not None:
             unfinished |= numbers == row
-        spans = np.zeros(len(records), SPAN)
+        spans = np.zeros(len(columns), SPAN)
         spans["row"], spans["start"], spans["style"] = numbers, start, unfinished
         spans["end"] = np.where(is_over, end, np.where(unfinished, last_seen, start))
         spans["blocked"] = np.where(is_blocked, blocked, np.where(unfinished, start, spans["end"]))
         finding = self.cast.findings.get(rank.rank)
         call = finding.call if finding and rank.rank in self.cast.culprits else None
         if isinstance(call, Call) and self.cast.verdict.kind != "slow" and len(spans):
-            same = (records["seq"] == call.seq) & _in_groups(rank, [call.group])[rows]
+            same = (columns["seq"] == call.seq) & _in_groups(rank, [call.group])[rows]
             spans["style"][np.flatnonzero(same if same.any() else unfinished)[-1:]] = Style.BLAMED
         if self.groups is not None:
             spans = spans[_in_groups(rank, self.groups)[rows]]

@@ -30,7 +30,7 @@ class RankLine(NamedTuple):
     ranks: list[int]
     host: str
     pid: int | None
-    role: str
+    status: str
     deed: str
     calls: int | None
 
@@ -57,7 +57,7 @@ TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 def report_page(job: Job, verdict: Verdict) -> str:
     cast = Cast(job, verdict)
     stacks, left_out = merged_stacks(cast, {number: stack_of(cast, number) for number in job.ranks})
-    lines = sorted(_rank_lines(cast), key=lambda line: line.role != "culprit")
+    lines = sorted(_rank_lines(cast), key=lambda line: line.status != "culprit")
     script = TEMPLATES.get_template("timeline.js").render()
     return TEMPLATES.get_template("report.html").render(
         job=job,
@@ -95,15 +95,15 @@ def _rank_lines(cast: Cast) -> Iterator[RankLine]:
     """In a large job, neighbours on one host that stand alike share a line."""
 
     def line(number: int) -> RankLine:
-        rank, role, deed = cast.job.ranks.get(number), cast.role(number), deed_of(cast, number)
+        rank, status, deed = cast.job.ranks.get(number), cast.status(number), deed_of(cast, number)
         known = (rank.host, rank.pid or None) if rank else ("", None)
         return RankLine(
-            [number], *known, role, str(deed)[:160], rank.calls_issued if rank else None
+            [number], *known, status, str(deed)[:160], rank.calls_issued if rank else None
         )
 
     def likeness(one: RankLine) -> object:
-        is_alone = cast.job.world_size <= 256 or one.role == "culprit"
-        return one if is_alone else (one.host, one.role, cast.wait_kind(one.ranks[0]), one.calls)
+        is_alone = cast.job.world_size <= 256 or one.status == "culprit"
+        return one if is_alone else (one.host, one.status, cast.wait_kind(one.ranks[0]), one.calls)
 
     for _, run in groupby(map(line, range(cast.job.world_size)), likeness):
         first, *rest = run

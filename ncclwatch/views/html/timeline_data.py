@@ -25,7 +25,7 @@ def _data(timeline: Timeline, calls: int) -> dict[str, Any]:
     texts: dict[str, int] = {}
     tracks = [_track(timeline.track(track.row, calls), texts) for track in timeline.tracks]
     return {
-        "frame": timeline.frame._asdict(),
+        "window": timeline.window._asdict(),
         "waitShare": WAIT_SHARE,
         "zeroIs": timeline.zero_is,
         "isTimed": timeline.is_timed,

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ncclwatch.model.groups import Group
 from ncclwatch.views.cast import Cast
-from ncclwatch.views.framing import Frame
+from ncclwatch.views.framing import Window
 from ncclwatch.views.palette import CULPRIT, FAINT, INK, UNFINISHED, WAITED, WORKING
 from ncclwatch.views.plots import canvas
 from ncclwatch.views.timeline import Timeline
@@ -53,49 +53,49 @@ def timeline(
     shows the last steps, and compresses the wait that follows.
     """
     shown = Timeline(cast, ranks, group)
-    frame = shown.frame if start is None and end is None else _chosen_frame(shown, start, end)
+    window = shown.window if start is None and end is None else _chosen_window(shown, start, end)
     ax = canvas.axes_for(ax, INCHES_PER_ROW * len(shown.tracks))
     if not any(len(track.spans) for track in shown.tracks):
         return canvas.say_instead(ax, cast.verdict, "The evidence holds no call to draw.")
     canvas.set_title(ax, cast.verdict)
     canvas.set_rows(ax, [track.row for track in shown.tracks])
     ax.set_ylim(bottom=len(shown.tracks) - 0.3)  # room for the last row's caption
-    _set_time_axis(ax, shown, frame)
+    _set_time_axis(ax, shown, window)
     legend: dict[str, Artist] = {}
     for y, track in enumerate(shown.tracks):
-        legend |= _draw_bars(ax, y, track, frame) | _draw_marks(ax, y, track, frame)
-        _write_caption(ax, y, track, frame)
+        legend |= _draw_bars(ax, y, track, window) | _draw_marks(ax, y, track, window)
+        _write_caption(ax, y, track, window)
     order = [*BARS, *(name for name, _ in MARKS.values())]
     canvas.set_legend(ax, {name: legend[name] for name in order if name in legend})
     return ax
 
 
-def _chosen_frame(shown: Timeline, start: float | None, end: float | None) -> Frame:
+def _chosen_window(shown: Timeline, start: float | None, end: float | None) -> Window:
     lives = np.array([track.alive for track in shown.tracks])
-    frame = Frame(lives.min() if start is None else start, lives.max() if end is None else end)
-    if not frame.start < frame.end:
-        raise ValueError(f"start ({frame.start:g}) must be before end ({frame.end:g})")
-    return frame
+    window = Window(lives.min() if start is None else start, lives.max() if end is None else end)
+    if not window.start < window.end:
+        raise ValueError(f"start ({window.start:g}) must be before end ({window.end:g})")
+    return window
 
 
-def _set_time_axis(ax: Axes, shown: Timeline, frame: Frame) -> None:
+def _set_time_axis(ax: Axes, shown: Timeline, window: Window) -> None:
     label = f"time from {shown.zero_is}"
-    if (knee := frame.knee) is not None:
-        ratio = frame.compression
+    if (knee := window.knee) is not None:
+        ratio = window.compression
         ax.set_xscale("function", functions=(_bent(knee, 1 / ratio), _bent(knee, ratio)))
-        ax.set_xlim(frame.start, frame.end)
+        ax.set_xlim(window.start, window.end)
         ax.axvline(knee, color=FAINT, linestyle=(0, (3, 3)), linewidth=0.8, zorder=0)
-        before = MaxNLocator(5).tick_values(frame.start, knee)
-        step = next((s for s in ROUND_SECONDS if frame.end <= 5 * s), frame.end / 4)
+        before = MaxNLocator(5).tick_values(window.start, knee)
+        step = next((s for s in ROUND_SECONDS if window.end <= 5 * s), window.end / 4)
         after = (
-            step * np.arange(1, 6) if frame.end > 2 else MaxNLocator(4).tick_values(0, frame.end)
+            step * np.arange(1, 6) if window.end > 2 else MaxNLocator(4).tick_values(0, window.end)
         )
-        ticks = [float(t) for t in before if frame.start <= t <= knee]
-        ticks += [float(t) for t in after if knee < t <= frame.end and shown.has_durations]
-        ax.set_xticks(_spaced_out(ax, ticks, frame))
+        ticks = [float(t) for t in before if window.start <= t <= knee]
+        ticks += [float(t) for t in after if knee < t <= window.end and shown.has_durations]
+        ax.set_xticks(_spaced_out(ax, ticks, window))
         if shown.has_durations:
             label += f"; right of the dashed line it runs {ratio:,.0f} times as fast"
-    ax.set_xlim(frame.start, frame.end)
+    ax.set_xlim(window.start, window.end)
     ax.xaxis.set_major_formatter(FuncFormatter(_time_label))
     if not shown.is_timed:
         ax.set_xticks([])
@@ -103,10 +103,10 @@ def _set_time_axis(ax: Axes, shown: Timeline, frame: Frame) -> None:
     ax.set_xlabel(label, fontsize=canvas.SMALL, color=FAINT)
 
 
-def _spaced_out(ax: Axes, ticks: list[float], frame: Frame) -> list[float]:
+def _spaced_out(ax: Axes, ticks: list[float], window: Window) -> list[float]:
     kept, least = ticks[:1], TICK_CHARACTERS / canvas.characters_across(ax)
     for tick in ticks[1:]:
-        kept += [tick] * (_share(ax, tick, frame) - _share(ax, kept[-1], frame) >= least)
+        kept += [tick] * (_share(ax, tick, window) - _share(ax, kept[-1], window) >= least)
     return kept
 
 
@@ -121,12 +121,12 @@ def _time_label(seconds: float, _: object) -> str:
     return ("\N{MINUS SIGN}" if seconds < 0 else "+") + text if size else "0"
 
 
-def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist]:
-    spans = track.spans[(track.spans["end"] >= frame.start) & (track.spans["start"] <= frame.end)]
+def _draw_bars(ax: Axes, y: int, track: Track, window: Window) -> dict[str, Artist]:
+    spans = track.spans[(track.spans["end"] >= window.start) & (track.spans["start"] <= window.end)]
     # A call that never finished runs to the edge, wherever its rank was ended.
     spans["end"][(spans["style"] == Style.UNFINISHED) & (spans["end"] >= track.alive[1])] = np.inf
     waits = {style: spans[spans["style"] == style][["blocked", "end"]] for style in Style}
-    visible = ((frame.knee or frame.end) - frame.start) / 500
+    visible = ((window.knee or window.end) - window.start) / 500
     is_async = (spans["blocked"] - spans["start"] > visible) | (spans["blocked"] == spans["end"])
     finished = waits[Style.FINISHED]
     bars = {
@@ -139,11 +139,11 @@ def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist
     }
     legend: dict[str, Artist] = {}
     for name, extents in bars.items():
-        ends = np.array([e for e in extents if e[1] >= frame.start and e[0] <= frame.end])
+        ends = np.array([e for e in extents if e[1] >= window.start and e[0] <= window.end])
         if len(ends):
             half = BAR / (7 if name == "in flight" else 2)
             corners = np.empty((len(ends), 4, 2))
-            corners[..., 0] = ends.clip(frame.start, frame.end)[:, [0, 0, 1, 1]]
+            corners[..., 0] = ends.clip(window.start, window.end)[:, [0, 0, 1, 1]]
             corners[..., 1] = [y - half, y + half, y + half, y - half]
             ax.add_collection(PolyCollection(list(corners), **BARS[name]), autolim=False)
             legend[name] = Patch(**BARS[name])
@@ -152,10 +152,10 @@ def _draw_bars(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist
     return legend
 
 
-def _draw_marks(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artist]:
+def _draw_marks(ax: Axes, y: int, track: Track, window: Window) -> dict[str, Artist]:
     legend: dict[str, Artist] = {}
-    marks = [mark for mark in track.marks if frame.start <= mark.at <= frame.end]
-    labels = _with_room(ax, [mark for mark in marks if mark.kind == "label"], frame)
+    marks = [mark for mark in track.marks if window.start <= mark.at <= window.end]
+    labels = _with_room(ax, [mark for mark in marks if mark.kind == "label"], window)
     marks = [mark for mark in marks if mark.kind != "label"] + labels
     for kind, (name, style) in MARKS.items():
         if times := [mark.at for mark in marks if mark.kind == kind]:
@@ -167,24 +167,24 @@ def _draw_marks(ax: Axes, y: int, track: Track, frame: Frame) -> dict[str, Artis
     return legend
 
 
-def _with_room(ax: Axes, labels: list[Mark], frame: Frame) -> list[Mark]:
+def _with_room(ax: Axes, labels: list[Mark], window: Window) -> list[Mark]:
     """From the latest back, as many as can be written side by side."""
     kept, room_to, characters = [], 1.0, canvas.characters_across(ax, 7, bold=True)
     for label in reversed(labels):
-        x = _share(ax, label.at, frame)
+        x = _share(ax, label.at, window)
         if x + (len(label.text[:LONGEST_LABEL]) + 1) / characters <= room_to:
             kept.append(label)
             room_to = x
     return kept
 
 
-def _write_caption(ax: Axes, y: int, track: Track, frame: Frame) -> None:
+def _write_caption(ax: Axes, y: int, track: Track, window: Window) -> None:
     """Inside the long wait if it has room, or else under the row."""
     if track.caption is None:
         return
     unfinished = track.spans[track.spans["style"] == track.spans["style"].max(initial=1)]
     extents = [*track.gaps[-1:], *unfinished[["blocked", "end"]].tolist()]
-    extents = [(_share(ax, start, frame), _share(ax, end, frame)) for start, end in extents]
+    extents = [(_share(ax, start, window), _share(ax, end, window)) for start, end in extents]
     left, right = max(extents, key=lambda extent: extent[1] - extent[0], default=(0.0, 0.0))
     across = canvas.characters_across(ax, bold=track.row.is_culprit)
     text = track.caption.within(room := int(across * (right - left)) - 2)
@@ -206,7 +206,7 @@ def _write_caption(ax: Axes, y: int, track: Track, frame: Frame) -> None:
     )
 
 
-def _share(ax: Axes, at: float, frame: Frame) -> float:
+def _share(ax: Axes, at: float, window: Window) -> float:
     """Of the way across the axes."""
-    at = min(max(at, frame.start), frame.end)
+    at = min(max(at, window.start), window.end)
     return float((ax.transData + ax.transAxes.inverted()).transform((at, 0))[0])

@@ -7,11 +7,11 @@ const MARKS = { sample: "▾", label: "╷", cause: "◆", end: "✕" };
 const left = 24 + 7.5 * Math.max(...data.tracks.map((track) => track.name.length));
 const lives = data.tracks.filter((track) => track.alive);
 const whole = {
-  start: Math.min(...lives.map((track) => track.spans[0]?.[0] ?? 0), data.frame.start),
-  end: Math.max(...lives.map((track) => track.alive[1]), data.frame.end),
+  start: Math.min(...lives.map((track) => track.spans[0]?.[0] ?? 0), data.window.start),
+  end: Math.max(...lives.map((track) => track.alive[1]), data.window.end),
   knee: null,
 };
-let view = data.frame;
+let view = data.window;
 
 // Time runs evenly up to the knee, if there is one, and faster after it.
 const width = () => Math.max(svg.clientWidth - left - RIGHT, 1);
@@ -173,7 +173,7 @@ svg.addEventListener("pointermove", (event) => {
 });
 svg.addEventListener("pointerleave", () => tell(byId("tooltip"), ""));
 svg.addEventListener("click", (event) => tell(byId("details"), detailsOf(event.target)));
-byId("incident").addEventListener("click", () => show(data.frame));
+byId("incident").addEventListener("click", () => show(data.window));
 byId("everything").addEventListener("click", () => show(whole));
 byId("zoom-in").addEventListener("click", () => zoom(0.5, focus()));
 byId("zoom-out").addEventListener("click", () => zoom(2, focus()));
