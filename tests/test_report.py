@@ -69,6 +69,16 @@ def test_one_screen_holds_any_job(size):
     assert json.loads(verdict.to_json())["culprits"] == list(range(1, size, 3))
 
 
+@pytest.mark.parametrize("word", ["long ", "\0"])
+def test_the_evidence_is_cut_and_the_advice_stays(word):
+    verdict = report(hang(8, {1: stack_at("save")}))
+    parts = ("waiter", "chain", "culprit", "helper", "call", "cause", "failure", "note")
+    evidence = [replace(verdict.evidence[0], part=part, text=word * 500) for part in parts]
+    text = str(replace(verdict, evidence=evidence, notices=[word * 500] * 9))
+    assert len(text.splitlines()) <= 24
+    assert text.index("--json has the rest") < text.index("Next:") < text.index("Note:")
+
+
 def test_hostile_names_stay_text():
     script = hang(2, {0: (frame("/job/\x1b[2J.py", "<script>alert(1)</script>\r\u202e"),)})
     script[0].host = "node\x07\n0"

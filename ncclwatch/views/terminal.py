@@ -18,12 +18,16 @@ LONGEST_TEXT, LONGEST_QUOTE = 3 * WIDTH - 20, 2 * WIDTH - 25
 
 
 def render(verdict: Verdict, closing: str = "Traces:") -> str:
+    head = _wrapped(f"ncclwatch: {headline(verdict)}", indent="")
     for findings, steps in DETAIL_LEVELS:
-        lines = list(_lines(verdict, findings, steps))
-        if len(lines) < HEIGHT:
+        evidence = list(_evidence(verdict, findings, steps))
+        advice = list(_advice(verdict, findings + 1))
+        room = HEIGHT - 1 - len(head) - len(advice)
+        if len(evidence) <= room:
             break
     else:
-        lines[HEIGHT - 2 :] = ["  ... --json has the rest."]
+        evidence[max(room - 1, 0) :] = ["  ... --json has the rest."]
+    lines = head + evidence + advice
     if verdict.path is not None:
         lines.append(closing_line(verdict.path, closing))
     return "\n".join(map(printable, lines)).rstrip()
@@ -46,8 +50,7 @@ def shell_path(path: Path) -> str:
     return shlex.quote(str(path.relative_to(here) if nearby else path))
 
 
-def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[str]:
-    yield from _wrapped(f"ncclwatch: {headline(verdict)}", indent="")
+def _evidence(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[str]:
     if verdict.evidence:
         yield ""
     by_part: dict[str, list[Finding]] = {}
@@ -61,11 +64,14 @@ def _lines(verdict: Verdict, most_findings: int, most_steps: int) -> Iterator[st
             more = counted(len(rest), "more line" if rest[0].part == "quote" else "more place")
             more += f", on {ranks_named(ranks)}" if ranks and rest[0].part != "quote" else ""
             yield from _wrapped(f"And {more}; --json lists them all.")
+
+
+def _advice(verdict: Verdict, most: int) -> Iterator[str]:
     if verdict.evidence or verdict.advice:
         yield ""
-    for number, advice in enumerate(verdict.advice[: most_findings + 1]):
+    for number, advice in enumerate(verdict.advice[:most]):
         yield from _wrapped(f"{'Also' if number else 'Next'}: {advice}")
-    for notice in verdict.notices[: most_findings + 1]:
+    for notice in verdict.notices[:most]:
         yield from _wrapped(f"Note: {notice}")
 
 
@@ -76,10 +82,15 @@ def kind_and_doubt(verdict: Verdict) -> str:
 
 def headline(verdict: Verdict) -> str:
     text = f"{verdict.summary} ({kind_and_doubt(verdict)})."
+    return f"{text} Timeout in {left}." if (left := time_left(verdict)) else text
+
+
+def time_left(verdict: Verdict) -> str | None:
+    """Until the wait times out, if it has yet to."""
     stall = verdict.stall
     if stall and stall.ongoing and stall.timeout and stall.timeout > stall.seconds:
-        text += f" Timeout in {duration(stall.timeout - stall.seconds)}."
-    return text
+        return duration(stall.timeout - stall.seconds)
+    return None
 
 
 def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
@@ -106,9 +117,8 @@ def _finding(finding: Finding, most_steps: int) -> Iterator[str]:
 
 
 def _wrapped(text: str, indent: str = "  ", suffix: str = "") -> list[str]:
-    text = printable(
-        text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "..."
-    ) + printable(suffix)
+    text = printable(text[: LONGEST_TEXT + 1])  # escapes make it longer
+    text = text[:LONGEST_TEXT] + "..." * (len(text) > LONGEST_TEXT) + printable(suffix)
     return textwrap.wrap(
         text, WIDTH, initial_indent=indent, subsequent_indent="    ", break_on_hyphens=False
     )

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from ncclwatch.model.job import Job
 from ncclwatch.model.verdict import Verdict
-from ncclwatch.model.wording import counted, duration, rank_ranges, sentence
+from ncclwatch.model.wording import counted, rank_ranges, sentence
 from ncclwatch.views import palette
 from ncclwatch.views.cast import Cast
 from ncclwatch.views.chain import Chain
@@ -20,7 +20,7 @@ from ncclwatch.views.deeds import deed_of
 from ncclwatch.views.html.timeline_data import timeline_data
 from ncclwatch.views.merged_stacks import merged_stacks, stack_of
 from ncclwatch.views.stacks import steps_of
-from ncclwatch.views.terminal import printable
+from ncclwatch.views.terminal import printable, time_left
 from ncclwatch.views.timeline import Timeline
 
 MOST_TABLE_ROWS, LONGEST_TEXT = 4096, 2000
@@ -49,8 +49,8 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.globals.update(palette=palette, steps_of=steps_of, counted=counted)
-TEMPLATES.filters.update(ranges=rank_ranges, sentence=sentence, duration=duration)
+TEMPLATES.globals.update(palette=palette, steps_of=steps_of, time_left=time_left, counted=counted)
+TEMPLATES.filters.update(ranges=rank_ranges, sentence=sentence)
 TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
