@@ -4,32 +4,36 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 PATIENCE_SECONDS = 0.4
-Show = Callable[[int, int], None]
 
 
 @contextmanager
-def progress_bar() -> Iterator[Show]:
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
     shown_from = time.monotonic() + (PATIENCE_SECONDS if os.isatty(2) else float("inf"))
-    bars: list[Show] = []
+
+    @cache
+    def bar() -> "Progress":
+        return stack.enter_context(_new_bar())
 
     def show(done: int, total: int) -> None:
         if time.monotonic() >= shown_from:
-            bars[:] = bars or [stack.enter_context(_bar())]
-            bars[0](done, total)
+            bar().update(bar().task_ids[0], completed=done, total=total or None)
 
     with ExitStack() as stack:
         yield show
 
 
-@contextmanager
-def _bar() -> Iterator[Show]:
+def _new_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task("", total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total or None)
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task("", total=None)
+    return bar
