@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ PASSED_ON = {
 PR_SET_PDEATHSIG = 1
 # A scheduler signals a job's processes one after another.
 ONE_STROKE_SECONDS = 0.05
+# Each waits for its input to end. Some container images have no `cat`.
+IDLE_COMMANDS = (["/bin/cat"], [sys.executable, "-I", "-S", "-c", "input()"])
 
 
 def run_transparently(command: list[str], environment: dict[str, str]) -> int:
@@ -71,17 +74,24 @@ class Witness:
             self.process = self._start()
 
     def _pending(self) -> int:
+        if self.process is None:
+            return 0
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.findall(r"ShdPnd:\s*(\w+)", status)[0], 16)
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+        if self.process is not None:
+            self.process.kill()
+            self.process.communicate()
 
     @staticmethod
-    def _start() -> "subprocess.Popen[bytes]":
+    def _start() -> "subprocess.Popen[bytes] | None":
+        """With none, the command still runs, and every signal is passed on."""
         quiet = subprocess.DEVNULL
-        return subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+        for command in IDLE_COMMANDS:
+            with suppress(OSError):
+                return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+        return None
 
 
 def end_like(code: int) -> int:

@@ -5,13 +5,18 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ncclwatch
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.options import LAUNCH_VARIABLE, Options, read_options
 from ncclwatch.views.terminal import FULL_REPORT, closing_line, printable, render
+
+if TYPE_CHECKING:
+    from ncclwatch.trace.spool import Spool
 
 BOOTSTRAP = Path(ncclwatch.__file__).parent / "bootstrap"
 LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
@@ -43,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A scheduler or a container's end would kill the sidecar as soon as we return.
     with suppress(OSError, KeyboardInterrupt):
         for spool in Spool.on_this_node(options.spool_dir):
-            if any(launch in ring.path.name for ring in spool.rings()):
+            if _names_of(launch, [spool]):
                 spool.let_sidecar_finish()
     # Where a launcher starts this command for each rank, one of a node is enough.
     if code and all(os.environ.get(name, "0") == "0" for name in LOCAL_RANK_VARIABLES):
@@ -65,6 +70,12 @@ def _environment(options: Options, launch: str) -> dict[str, str]:
     return os.environ | ours
 
 
+def _names_of(launch: str, spools: list["Spool"], saved: Iterable[Path] = ()) -> list[str]:
+    """Of the rings and saved traces that this command led to."""
+    rings = (ring.path for spool in spools for ring in spool.rings())
+    return [path.name for path in (*saved, *rings) if f"-{launch}" in path.name]
+
+
 def _tell(options: Options, launch: str) -> None:
     try:
         text = _last_words(options, launch)
@@ -78,11 +89,13 @@ def _last_words(options: Options, launch: str) -> str:
     from ncclwatch.sources.runs import find_runs
 
     runs = reversed(find_runs(options.dir, options.spool_dir))
-    if (found := next((one for one in runs if one.names_of(launch)), None)) is None:
+    found = next((one for one in runs if _names_of(launch, one.spools, one.files)), None)
+    if found is None:
         where = f"{options.dir}. If its script sets a folder of its own, analyze that."
         return printable(f"ncclwatch: the command failed, and left no rank's trace in {where}")
     closing = closing_line(found.path)
-    has_rank_0 = any(name.startswith("rank0-") for name in found.names_of(launch))
+    names = _names_of(launch, found.spools, found.files)
+    has_rank_0 = any(name.startswith("rank0-") for name in names)
     if len(found.files) > MOST_RANKS_FOR_EVERY_NODE and not has_rank_0:
         return f"{found.live_verdict() or 'ncclwatch: the job failed.'}\n{closing}"
     deadline = time.monotonic() + OTHER_NODES_PATIENCE

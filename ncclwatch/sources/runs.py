@@ -34,11 +34,6 @@ class Run:
             return [self.path]
         return [one / name for one in self.copies or [self.path] for name in _trace_names(one)]
 
-    def names_of(self, launch: str) -> list[str]:
-        """Its files that one `ncclwatch run` led to."""
-        rings = (ring.path for spool in self.spools for ring in spool.rings())
-        return [path.name for path in (*self.files, *rings) if f"-{launch}" in path.name]
-
     def live_verdict(self) -> str | None:
         """The job-wide one, if the run was on several nodes and ended in a stall."""
         for folder in self.copies or [self.path]:
