@@ -74,3 +74,12 @@ def test_an_all_reduce_that_fails_says_why(tmp_path, monkeypatch):
     result = checks.check_all_reduce(2, 0, tmp_path / "store")
     assert (result.status, "GLOO_SOCKET_IFNAME" in result.fix) == ("FAIL", True)
     assert "no-such-link" in result.found
+
+
+@pytest.mark.parametrize(("code", "found"), [(0, "on gloo"), (1, "ValueError: at the end")])
+def test_a_rank_that_prints_much_does_not_hang(tmp_path, monkeypatch, code, found):
+    rank = tmp_path / "python"
+    rank.write_text(f"#!/bin/sh\nseq 100000\necho ValueError: at the end\nexit {code}\n")
+    rank.chmod(0o755)
+    monkeypatch.setattr(checks.sys, "executable", str(rank))
+    assert checks.check_all_reduce(2, 0, tmp_path / "store").found.endswith(found)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -17,10 +18,12 @@ from ncclwatch.sidecar.py_spy import NoStacksError, dump_threads
 LEAST_SHARED_MEMORY = 1 << 30
 TOOL_SECONDS, ALL_REDUCE_SECONDS = 10, 60
 MOST_RANKS_TRIED = 8
+Status = Literal["ok", "warn", "FAIL", "skip"]
+COMPUTE_MODES: dict[str, Status] = {"Prohibited": "FAIL", "Exclusive": "warn"}
 
 
 class Result(NamedTuple):
-    status: Literal["ok", "warn", "FAIL", "skip"]
+    status: Status
     name: str
     found: str
     fix: str = ""
@@ -72,11 +75,11 @@ def check_gpu_count(gpus: list[Gpu], ranks: int) -> Result:
 
 
 def check_compute_mode(gpus: list[Gpu]) -> Result:
-    for mode, status in (("Prohibited", "FAIL"), ("Exclusive", "warn")):
+    for mode, status in COMPUTE_MODES.items():
         if named := [gpu.number for gpu in gpus if gpu.compute_mode.startswith(mode)]:
             found = f"{mode.lower()} on GPU {', '.join(named)}"
             fix = KNOWN_ERRORS["device busy"].remedy
-            return Result("FAIL" if status == "FAIL" else "warn", "compute mode", found, fix)
+            return Result(status, "compute mode", found, fix)
     return Result("ok" if gpus else "skip", "compute mode", "default" if gpus else "no GPU")
 
 
@@ -128,8 +131,9 @@ def check_py_spy(py_spy: str | None) -> Result:
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as target:
+        assert target.stdout is not None
+        target.stdout.readline()
         try:
-            (target.stdout or sys.stdin.buffer).readline()
             dump_threads(py_spy, target.pid, time.monotonic() + TOOL_SECONDS)
         except NoStacksError as error:
             found, _, fix = str(error).partition(": ")
@@ -157,13 +161,18 @@ def check_all_reduce(ranks: int, gpus: int, store: Path) -> Result:
         for rank in range(size)
     ]
     deadline = time.monotonic() + ALL_REDUCE_SECONDS
-    while None in (codes := [p.poll() for p in processes]) and not any(codes):
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.02)
-    for process in processes:
-        process.kill()
-    outputs = [process.communicate()[0] for process in processes]
+    # A rank whose pipe is full would stop, and NCCL_DEBUG=INFO soon fills one.
+    with ThreadPoolExecutor(size) as readers:
+        printed = readers.map(lambda process: process.communicate()[0], processes)
+        try:
+            while None in (codes := [p.poll() for p in processes]) and not any(codes):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.02)
+        finally:
+            for process in processes:
+                process.kill()
+        outputs = list(printed)
     what = f"{counted(size, 'rank')} on {backend}"
     if codes == [0] * size:
         return Result("ok", "all-reduce", what)
