@@ -1,6 +1,8 @@
 """`ncclwatch analyze` and `ncclwatch.load()` on stored traces, whole and damaged."""
 
+import gzip
 import json
+import os
 import shutil
 import struct
 import subprocess
@@ -11,7 +13,9 @@ import pytest
 import ncclwatch
 from ncclwatch.cli.main import main
 from ncclwatch.model.ops import State
+from ncclwatch.sources.meter import MeteredFile
 from tests.harness import REPOSITORY, findings, functions
+from tests.test_logs import EVERY_LOG, LOGS, answer, expected, timeout, timeouts
 
 # The demo's job with three ranks, as format 1 stored it. Every release must read these bytes.
 FORMAT_1 = REPOSITORY / "tests/traces/format-1"
@@ -72,6 +76,124 @@ def test_stray_files_beside_the_traces_change_nothing(run):
     shutil.copy(trace_of(run, 1), run / "rank1 (copy).trace")
     assert ncclwatch.analyze(run).evidence == ncclwatch.analyze(FORMAT_1).evidence
     assert ncclwatch.analyze(run).notices == []
+
+
+OUT_OF_MEMORY = "[rank0]: torch.OutOfMemoryError: CUDA out of memory.\n"
+
+
+def write_after_the_start(path, text, seconds=60):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    os.utime(path, (ncclwatch.load(FORMAT_1).ranks[0].started_at + seconds,) * 2)
+
+
+@pytest.fixture
+def gathered(tmp_path):
+    """Each node's output folder, side by side."""
+    for rank in range(3):
+        (tmp_path / f"all/node{rank}/run").mkdir(parents=True)
+        shutil.copy(trace_of(FORMAT_1, rank), tmp_path / f"all/node{rank}/run")
+    return tmp_path / "all"
+
+
+@pytest.mark.parametrize(
+    "text", ["to do", timeouts([1, 2], 3), timeouts([0, 1, 3, 4], 5)], ids=["prose", "own", "other"]
+)
+@pytest.mark.parametrize("name", ["notes.txt", "slurm-1.out", "node1/job.log"])
+def test_no_file_hides_gathered_traces(gathered, name, text):
+    write_after_the_start(gathered / name, text)
+    verdict = ncclwatch.analyze(gathered)
+    assert answer(verdict) == ("straggler", [0])
+    assert [rank.source for rank in verdict.job.ranks.values()] == ["trace"] * 3
+    assert any("another run" in notice for notice in verdict.notices) == ("rank4" in text)
+
+
+@pytest.mark.parametrize("name", ["job.log", "logs/job.log", "node1/job.log"])
+def test_a_log_near_the_traces_adds_to_them_unless_it_is_older(gathered, name):
+    shutil.rmtree(gathered / "node0")
+    write_after_the_start(gathered / name, OUT_OF_MEMORY + timeouts([1, 2], 3))
+    assert answer(ncclwatch.analyze(gathered)) == ("crash", [0])
+    write_after_the_start(gathered / name, OUT_OF_MEMORY + timeouts([1, 2], 3), -60)
+    assert answer(ncclwatch.analyze(gathered)) == ("unknown", [])
+
+
+def test_a_log_in_a_run_folder_counts_and_the_live_verdict_is_no_log(run):
+    trace_of(run, 0).unlink()
+    (run / "live-verdict.txt").write_text(OUT_OF_MEMORY)
+    assert answer(ncclwatch.analyze(run)) == ("unknown", [])
+    write_after_the_start(run / "job.log", OUT_OF_MEMORY, -60)
+    assert answer(ncclwatch.analyze(run)) == answer(ncclwatch.analyze()) == ("crash", [0])
+
+
+def test_logs_of_several_runs_do_not_get_in_the_way_of_traces(gathered):
+    for number in (1, 2):
+        text = timeouts([1, 2], 3).replace("ran for 600", f"ran for 60{number}")
+        write_after_the_start(gathered / f"slurm-{number}.out", text)
+    verdict = ncclwatch.analyze(gathered)
+    assert (answer(verdict), "different runs" in str(verdict.notices)) == (("straggler", [0]), True)
+
+
+@EVERY_LOG
+def test_a_copy_of_a_log_changes_nothing(tmp_path, name):
+    (tmp_path / "copy.log.gz").write_bytes(gzip.compress((LOGS / name).read_bytes()))
+    alone = ncclwatch.analyze(LOGS / name)
+    for paths in ([LOGS / name, tmp_path], [tmp_path, LOGS / name]):
+        verdict = ncclwatch.analyze(*paths)
+        assert (answer(verdict), verdict.summary) == (expected(name), alone.summary)
+
+
+def test_a_copy_of_part_of_a_log_changes_nothing(tmp_path):
+    lines = [timeout(rank).partition(":")[2] for rank in (0, 1, 3)]
+    (tmp_path / "a.log").write_text("".join(lines[:2]))
+    (tmp_path / "b.log").write_text("".join(["world_size=4\n", *lines]))
+    assert answer(ncclwatch.analyze(tmp_path)) == ("straggler", [2])
+
+
+def test_a_useless_file_is_mentioned_only_if_it_was_named(tmp_path):
+    (tmp_path / "job.log").write_text(timeouts([0, 1], 3))
+    (tmp_path / "junk.txt").write_bytes(b"\0\1 nothing")
+    assert ncclwatch.analyze(tmp_path).notices == []
+    (notice,) = ncclwatch.analyze(*tmp_path.iterdir()).notices
+    assert "junk.txt is not an ncclwatch trace" in notice
+
+
+@pytest.mark.parametrize(
+    ("name", "culprits"), [("notes_1.txt", [3]), ("data_1", [3]), ("node1.log", [])]
+)
+def test_an_unreadable_file_is_named_and_makes_no_rank_silent(
+    tmp_path, monkeypatch, name, culprits
+):
+    def open_unless_locked(path, on_read):
+        if path.name == name:  # no file mode stops root
+            raise PermissionError(13, "Permission denied")
+        return MeteredFile(path, on_read)
+
+    monkeypatch.setattr("ncclwatch.sources.files.MeteredFile", open_unless_locked)
+    (tmp_path / "node0.log").write_text(timeouts([0, 1, 2], 4))
+    (tmp_path / name).touch()
+    verdict = ncclwatch.analyze(tmp_path)
+    assert verdict.culprits == culprits
+    assert f"{name} cannot be read" in verdict.notices[-1]
+
+
+@pytest.mark.parametrize("option", ["--html", "--perfetto"])
+def test_no_output_replaces_an_input(run, tmp_path, capsys, option):
+    log = tmp_path / "logs/job.log"
+    log.parent.mkdir()
+    log.write_text(timeouts([0, 1], 3))
+    os.link(log, tmp_path / "link")
+    for *paths, output in ([log.parent, log], [log, tmp_path / "link"], [trace_of(run, 0)]):
+        before = output.read_bytes()
+        assert "part of the input" in refusal(capsys, *paths, option, output)
+        assert output.read_bytes() == before
+    with log.open() as given:
+        command = [sys.executable, "-m", "ncclwatch", "analyze", "-", option, log]
+        assert subprocess.run(command, stdin=given, capture_output=True).returncode == 2
+
+
+def test_two_outputs_need_two_files(run, capsys):
+    assert "give two files" in refusal(capsys, "--html", run / "x", "--perfetto", run / "../run/x")
+    assert not (run / "x").exists()
 
 
 def test_missing_empty_and_foreign_paths_get_one_line(tmp_path, capsys):

@@ -3,13 +3,17 @@
 import json
 import os
 import pickle
+import resource
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
 import pytest
 
 import ncclwatch
+from ncclwatch.sources.dumps import decoding
 from tests.harness import findings, functions
 from tests.jobs import unwatched
 from tests.simulator.cases import FAULTS, make_case
@@ -144,6 +148,24 @@ def test_a_pickle_that_names_a_function_is_refused(tmp_path, monkeypatch, protoc
     with pytest.raises(ncclwatch.EvidenceError, match=r"refused: it names posix\.mkdir"):
         ncclwatch.analyze("trace_0")
     assert not Path("sprung").exists()
+
+
+def test_an_unrelated_pickle_in_the_folder_is_left_out(tmp_path, hang):
+    (tmp_path / "dumps/cache_1.pkl").write_bytes(pickle.dumps(Random()))
+    verdict = ncclwatch.analyze(tmp_path / "dumps")
+    assert (verdict.kind, verdict.culprits) == ("straggler", [hang.rank])
+    assert "cache_1.pkl is refused" in verdict.notices[-1]
+
+
+def test_loads_that_overlap_leave_the_memory_limit_as_it_was(monkeypatch):
+    monkeypatch.setattr(decoding.DataOnly, "load", lambda _: time.sleep(0.05) or [])
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(decoding.decode, [b"\x80"] * 8))
+        assert resource.getrlimit(resource.RLIMIT_AS) == before
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize("encode", [lambda dump: pickle.dumps(dump, 2), as_json])

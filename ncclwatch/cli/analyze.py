@@ -4,11 +4,16 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ncclwatch
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.views.terminal import printable, shell_path
+
+if TYPE_CHECKING:
+    from ncclwatch.views.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,23 +32,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    outputs = [path.expanduser() for path in (arguments.html, arguments.perfetto) if path]
+    _check_outputs(outputs, arguments.paths)
     verdict = ncclwatch.analyze(*arguments.paths)
-    print(verdict.to_json() if arguments.json else verdict)
+    code = tell(verdict, arguments.json)
     if arguments.html:
-        _write(arguments.html, [verdict.to_html()], arguments.paths, "Open it in a browser.")
+        _write(arguments.html, [verdict.to_html()], "Open it in a browser.")
     if arguments.perfetto:
         from ncclwatch.views.perfetto import PerfettoTrace
 
         trace = PerfettoTrace(verdict.job, verdict)
-        _write(arguments.perfetto, trace, arguments.paths, f"{trace.cut}Open it in Perfetto.")
+        _write(arguments.perfetto, trace, f"{trace.cut}Open it in Perfetto.")
+    return code
+
+
+def tell(verdict: "Report", as_json: bool) -> int:
+    """Print it, and return the exit code."""
+    print(verdict.to_json() if as_json else verdict)
     return 0 if verdict.kind == "healthy" else 1
 
 
-def _write(path: Path, parts: Iterable[str], inputs: list[str], next_step: str) -> None:
+def _check_outputs(outputs: list[Path], paths: list[str]) -> None:
+    from ncclwatch.sources.files import STANDARD_INPUT
+    from ncclwatch.sources.inputs import sort_inputs
+    from ncclwatch.sources.runs import LIVE_VERDICT
+
+    if len(set(map(_identity, outputs))) < len(outputs):
+        raise EvidenceError(f"--html and --perfetto both name {outputs[0]}; give two files")
+    if existing := [path for path in outputs if os.path.isfile(path)]:
+        inputs = sort_inputs(paths)
+        files = [Path("/dev/stdin") if file == STANDARD_INPUT else file for file in inputs.files]
+        files += [folder / LIVE_VERDICT for run in inputs.runs for folder in run.folders]
+        read = set(map(_identity, files))
+        if clash := next((path for path in existing if _identity(path) in read), None):
+            raise EvidenceError(f"{clash} is part of the input; write to another file")
+
+
+def _identity(path: Path) -> object:
+    """Equal for all the names of one file, even of one that is yet to be written."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return os.path.realpath(path)
+
+
+def _write(path: Path, parts: Iterable[str], next_step: str) -> None:
     path = path.expanduser()
     try:
-        if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
-            raise EvidenceError(f"{path} is part of the input; write to another file")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8") as file:
             file.writelines(parts)

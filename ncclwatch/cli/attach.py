@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ncclwatch
+from ncclwatch.cli.analyze import tell
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.options import read_options
 from ncclwatch.model.wording import ranks_named
@@ -44,8 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise EvidenceError(f"cannot save in {options.dir}: {error.strerror}; use --dir") from None
     verdict = ncclwatch.analyze(folder)
     verdict = replace(verdict, notices=verdict.notices + [GUESSED] * ranks[0].is_guessed)
-    print(verdict.to_json() if arguments.json else verdict)
-    return 0 if verdict.kind == "healthy" else 1
+    return tell(verdict, arguments.json)
 
 
 def _choose(jobs: dict[str, list["RankProcess"]]) -> tuple[str, list["RankProcess"]]:

@@ -1,24 +1,19 @@
 """Sort the paths that a user gives into runs of traces, dumps and logs, by their content."""
 
-import gzip
-import io
 import os
 import re
-import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, cast
 
-from ncclwatch.model.errors import DamagedTraceError, EvidenceError
+from ncclwatch.model.errors import EvidenceError
+from ncclwatch.model.options import read_options
 from ncclwatch.sources.dumps.decoding import looks_like_dump
-from ncclwatch.sources.meter import MeteredFile
-from ncclwatch.sources.runs import Run, find_runs, is_trace
+from ncclwatch.sources.files import STANDARD_INPUT, opened
+from ncclwatch.sources.runs import LIVE_VERDICT, TRACE_SUFFIXES, Run, find_runs, is_trace
 
-STANDARD_INPUT = Path("-")
-GZIP, HEAD_BYTES = b"\x1f\x8b", 512
+HEAD_BYTES = 512
 LOG_NAME = re.compile(
     r"(?i)\.(log|out|err|txt|[oe]\d+)(\.\d+)?(\.gz)?$|^std(out|err)|^[^.]*(log|rank)[^.]*$"
 )
@@ -31,34 +26,52 @@ class Inputs:
     runs: list[Run] = field(default_factory=list)
     dumps: list[Path] = field(default_factory=list)
     logs: list[Path] = field(default_factory=list)
+    named: set[Path] = field(default_factory=set)  # not merely found in a folder
+    # Found around a run's traces, and so perhaps another run's.
+    nearby_dumps: list[Path] = field(default_factory=list)
+    nearby_logs: list[Path] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
+    @property
+    def files(self) -> list[Path]:
+        traces = (file for run in self.runs for file in run.files)
+        return [*traces, *self.dumps, *self.logs, *self.nearby_dumps, *self.nearby_logs]
 
-def sort_inputs(paths: Sequence[str | os.PathLike[str]], spool_dir: Path | None) -> Inputs:
-    inputs = Inputs()
-    for path in dict.fromkeys(Path(os.path.expanduser(given)) for given in paths):
+
+def sort_inputs(paths: Sequence[str | os.PathLike[str]]) -> Inputs:
+    inputs, (options, _) = Inputs(), read_options()
+    for path in dict.fromkeys(Path(os.path.expanduser(one)) for one in paths or [options.dir]):
         try:
-            _sort(path, spool_dir, inputs)
+            _sort(path, options.spool_dir, inputs)
         except OSError as error:
             raise EvidenceError(
                 f"{error.filename or path} cannot be read: {error.strerror}"
             ) from None
+    if inputs.nearby_dumps or inputs.nearby_logs:
+        chosen = {os.path.realpath(path) for path in (*inputs.dumps, *inputs.logs)}
+        for nearby in (inputs.nearby_dumps, inputs.nearby_logs):
+            nearby[:] = [path for path in nearby if os.path.realpath(path) not in chosen]
     return inputs
 
 
 def _sort(path: Path, spool_dir: Path | None, inputs: Inputs) -> None:
     if path == STANDARD_INPUT or path.is_fifo():
         inputs.logs.append(path)
+        inputs.named.add(path)
     elif path.is_file() and not is_trace(path):
         (inputs.dumps if _is_dump(path) else inputs.logs).append(path)
-    elif runs := find_runs(path, spool_dir, is_deep=not _has_own_evidence(path)):
-        inputs.runs.append(runs[-1])
-        if runs[:-1]:
-            inputs.notices.append(f"This is the newest run; {path} holds {len(runs) - 1:,} older.")
+        inputs.named.add(path)
+    elif runs := find_runs(path, spool_dir, is_deep=True):
+        *older, newest = runs
+        inputs.runs.append(newest)
+        if older:
+            inputs.notices.append(f"This is the newest run; {path} holds {len(older):,} older.")
+        with suppress(EvidenceError):  # too many files, and the traces will do
+            dumps, logs = _dumps_and_logs(_files_around(newest, older, path))
+            inputs.nearby_dumps += dumps
+            inputs.nearby_logs += logs
     elif path.is_dir():
-        files = list(_files_under(path))
-        dumps = list(filter(_is_rank_dump, files))
-        logs = [file for file in sorted(set(files) - set(dumps)) if LOG_NAME.search(file.name)]
+        dumps, logs = _dumps_and_logs(_files_under(path))
         if not dumps and not logs:
             raise EvidenceError(f"{path} holds no ncclwatch traces, Flight Recorder dumps or logs")
         inputs.dumps += dumps
@@ -69,31 +82,45 @@ def _sort(path: Path, spool_dir: Path | None, inputs: Inputs) -> None:
         raise EvidenceError(f"{path} does not exist; give the job's NCCLWATCH_DIR, or a log")
 
 
-def _has_own_evidence(path: Path) -> bool:
-    """Then traces far below it are more likely another job's."""
-    files = (file for file in path.iterdir() if file.is_file()) if path.is_dir() else ()
-    return any(LOG_NAME.search(f.name) or is_trace(f) or _is_rank_dump(f) for f in files)
+def _dumps_and_logs(files: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    dumps, logs = [], []
+    for file in files:
+        if re.search(r"\d", file.name) and _is_dump(file):
+            dumps.append(file)
+        elif LOG_NAME.search(file.name):
+            logs.append(file)
+    return dumps, sorted(logs)
 
 
-def _is_rank_dump(file: Path) -> bool:
-    return re.search(r"\d", file.name) is not None and _is_dump(file)
+def _files_around(run: Run, older: list[Run], top: Path) -> Iterator[Path]:
+    """Outside its own folders, what was last written before a run began is another run's."""
+    theirs = {str(folder) for other in older for folder in other.folders}
+    for file in _files_under(top, theirs):
+        with suppress(OSError):
+            if file.stat().st_mtime_ns >= run.started_ns or file.parent.resolve() in run.folders:
+                yield file
 
 
 def _follows(file: Path, prefix: Path) -> bool:
     return file.name.startswith(prefix.name) and file.name[len(prefix.name) :].isdecimal()
 
 
-def _files_under(top: Path) -> Iterator[Path]:
+def _files_under(top: Path, skipped: Container[str] = ()) -> Iterator[Path]:
+    """Those that ncclwatch did not write."""
     seen = 0
     for folder, folders, names in os.walk(top):
         attempts = [name for name in folders if ATTEMPT_FOLDER.fullmatch(name)]
         older = sorted(attempts, key=lambda name: (len(name), name))[:-1]
         too_deep = len(Path(folder).relative_to(top).parts) >= DEEPEST_FOLDER
-        folders[:] = sorted(n for n in folders if n[0] != "." and n not in older and not too_deep)
+        wanted = (n for n in folders if n[0] != "." and n not in older and not too_deep)
+        real = os.path.realpath(folder)
+        folders[:] = sorted(n for n in wanted if os.path.join(real, n) not in skipped)
         if (seen := seen + len(names)) > MOST_FILES:
             raise EvidenceError(f"{top} holds over {MOST_FILES:,} files; name the job's own")
-        files = (Path(folder, name) for name in sorted(names) if name[0] != ".")
-        yield from (file for file in files if file.is_file())
+        names = [
+            n for n in names if n[0] != "." and not n.endswith((*TRACE_SUFFIXES, LIVE_VERDICT))
+        ]
+        yield from filter(os.path.isfile, (Path(folder, name) for name in sorted(names)))
 
 
 def _is_dump(path: Path) -> bool:
@@ -102,21 +129,5 @@ def _is_dump(path: Path) -> bool:
     try:
         with opened(path) as file:
             return looks_like_dump(file.read(HEAD_BYTES))
-    except DamagedTraceError:
-        return False
-
-
-@contextmanager
-def opened(path: Path, on_read: Callable[[int], None] = lambda _: None) -> Iterator[IO[bytes]]:
-    raw = MeteredFile(sys.stdin.fileno() if path == STANDARD_INPUT else path, on_read)
-    with io.BufferedReader(raw) as file:
-        try:
-            is_packed = file.peek(len(GZIP)).startswith(GZIP)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise DamagedTraceError("is a gzip file that is cut short or damaged") from None
-
-
-def as_text(file: IO[bytes]) -> IO[str]:
-    """Lines end at \\n alone, so that their numbers are those of `grep -n`."""
-    return io.TextIOWrapper(file, "utf-8-sig", errors="replace", newline="\n")
+    except EvidenceError:
+        return not path.suffix  # as torch names them; either reader will say what is wrong

@@ -46,6 +46,13 @@ def merged(jobs: list[Job]) -> Job:
     return best
 
 
+def may_be_one_run(traced: Job, other: Job) -> bool:
+    """Whether nothing that both know of the ranks tells them apart."""
+    pairs = ((traced.ranks[n], rank) for n, rank in other.ranks.items() if n in traced.ranks)
+    pids_agree = [ours.pid == theirs.pid for ours, theirs in pairs if theirs.pid]
+    return other.world_size <= traced.world_size and (any(pids_agree) or not pids_agree)
+
+
 def _failed_early(rank: Rank) -> bool:
     return rank.source == "log" and rank.ending is not None and rank.ending.at < FAILED_AT
 

@@ -19,6 +19,7 @@ from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
 from ncclwatch.trace.spool import Spool
 
 LIVE_VERDICT = "live-verdict.txt"
+TRACE_SUFFIXES = (SNAPSHOT_SUFFIX, RING_SUFFIX)
 FILES_TRIED, DEEPEST_COPY = 4, 3
 
 
@@ -28,15 +29,19 @@ class Run:
     spools: list[Spool] = field(default_factory=list)
     copies: list[Path] = field(default_factory=list)
 
+    @property
+    def folders(self) -> list[Path]:
+        return self.copies or [self.path]
+
     @cached_property
     def files(self) -> list[Path]:
         if self.path.is_file():
             return [self.path]
-        return [one / name for one in self.copies or [self.path] for name in _trace_names(one)]
+        return [one / name for one in self.folders for name in _trace_names(one)]
 
     def live_verdict(self) -> str | None:
         """The job-wide one, if the run was on several nodes and ended in a stall."""
-        for folder in self.copies or [self.path]:
+        for folder in self.folders:
             with suppress(OSError):
                 lines = (folder / LIVE_VERDICT).read_text(errors="replace").splitlines()
                 return "\n".join(line for line in lines if line.isprintable())
@@ -52,6 +57,7 @@ class Run:
     def is_attached(self) -> bool:
         return bool(self.first_process.get("attached"))
 
+    @cached_property
     def started_ns(self) -> int:
         """Not from the folder's name, which is in local time and may have been changed."""
         for path in [*self.files, *(ring.path for s in self.spools for ring in s.rings())]:
@@ -65,15 +71,12 @@ def find_runs(given: Path, spool_dir: Path | None, is_deep: bool = False) -> lis
     """Oldest first. A deep search also finds the output folders of several nodes, side by side."""
     path = Path(os.path.realpath(given))
     runs = [Run(path)] if path.is_file() else _runs_under(path, spool_dir, is_deep)
-    return sorted(runs, key=Run.started_ns)
+    return sorted(runs, key=lambda run: run.started_ns)
 
 
 def is_trace(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(SIGNATURE)) == SIGNATURE or path.suffix in (
-            SNAPSHOT_SUFFIX,
-            RING_SUFFIX,
-        )
+        return file.read(len(SIGNATURE)) == SIGNATURE or path.suffix in TRACE_SUFFIXES
 
 
 def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
@@ -89,7 +92,7 @@ def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
 
 def _folders_with_traces(top: Path, depth: int) -> Iterator[Path]:
     for folder in top.iterdir() if depth and top.is_dir() else ():
-        with suppress(PermissionError):  # another user's run
+        with suppress(OSError):  # another user's run, or a broken link
             if _trace_names(folder):
                 yield folder
             elif folder.name[0] != "." and not folder.is_symlink():
@@ -123,6 +126,6 @@ def _spools_for(path: Path, spool_dir: Path | None) -> Iterator[tuple[Path, Spoo
 
 def _trace_names(folder: Path) -> list[str]:
     with suppress(NotADirectoryError, FileNotFoundError), os.scandir(folder) as entries:
-        wanted = (e for e in entries if e.name.endswith((SNAPSHOT_SUFFIX, RING_SUFFIX)))
+        wanted = (e for e in entries if e.name.endswith(TRACE_SUFFIXES))
         return sorted(entry.name for entry in wanted if entry.name[0] != "." and entry.is_file())
     return []

@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import resource
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
+from ncclwatch.model.errors import EvidenceError
 
 LARGEST_DUMP = 1 << 30
 SIGNATURE = re.compile(
@@ -21,6 +22,8 @@ SIGNATURE = re.compile(
 )
 RANK_IN_NAME = (r"(?i)rank[-_]?(\d+)", r"(\d+)(?:\.[A-Za-z]+)*$")
 MEMORY_PER_BYTE, SPARE_MEMORY = 100, 1 << 29
+# The limit is the whole process's, so a second thread would take ours for the one to restore.
+CAPPING = threading.Lock()
 
 
 class DataOnly(pickle.Unpickler):
@@ -37,25 +40,25 @@ def rank_of(path: Path) -> int:
     for pattern in RANK_IN_NAME:
         if (found := re.findall(pattern, path.name)) and len(found[-1]) < 8:
             return int(found[-1])
-    raise DamagedTraceError("has no rank in its name; end the name with the global rank")
+    raise EvidenceError("has no rank in its name; end the name with the global rank")
 
 
 def decode(data: bytes) -> dict[str, Any]:
     if len(data) > LARGEST_DUMP:
-        raise DamagedTraceError(f"is over the limit of {LARGEST_DUMP >> 30} GiB for a dump")
+        raise EvidenceError(f"is over the limit of {LARGEST_DUMP >> 30} GiB for a dump")
     try:
-        with _memory_capped(MEMORY_PER_BYTE * len(data) + SPARE_MEMORY):
+        with CAPPING, _memory_capped(MEMORY_PER_BYTE * len(data) + SPARE_MEMORY):
             # Without `peek`, the unpickler would call `read` for every opcode.
             file = io.BufferedReader(io.BytesIO(data), 1 << 17)
             dump = DataOnly(file).load() if data[:1] == b"\x80" else json.loads(data)
     except EvidenceError:
         raise
     except Exception:  # pickle's own documentation sets no bound on these
-        raise DamagedTraceError("is cut short or damaged; copy it again") from None
+        raise EvidenceError("is cut short or damaged; copy it again") from None
     if isinstance(dump, list):  # the earliest schema
         dump = {"entries": dump}
     if not isinstance(dump, dict) or not dump.keys() & {"entries", "pg_status", "pg_config"}:
-        raise NotATraceError("is not a Flight Recorder dump")
+        raise EvidenceError("is not a Flight Recorder dump")
     return dump
 
 

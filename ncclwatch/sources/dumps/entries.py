@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ncclwatch.model.errors import DamagedTraceError
+from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.frames import Stack, frame_at
 from ncclwatch.model.groups import LARGEST_WORLD
 from ncclwatch.model.lanes import Rows
@@ -84,7 +84,7 @@ def read_dump(data: dict[str, Any], stacks: Sites) -> Dump:
         if raw := data.get("entries"):
             dump.entries = _entries(raw, dump, stacks)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
-        raise DamagedTraceError("has a field of the wrong kind; copy it again") from None
+        raise EvidenceError("has a field of the wrong kind; copy it again") from None
     return dump
 
 
@@ -186,7 +186,7 @@ def _parse_name(text: str) -> tuple[str, Op, int | None, bool]:
 def _ranks(text: str) -> tuple[int, ...]:
     ranks = tuple(map(int, re.findall(r"\d+", text)))
     if max(ranks, default=0) >= LARGEST_WORLD:
-        raise DamagedTraceError(f"is from a job over the limit of {LARGEST_WORLD:,} ranks")
+        raise EvidenceError(f"is from a job over the limit of {LARGEST_WORLD:,} ranks")
     return ranks
 
 

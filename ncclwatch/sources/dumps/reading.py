@@ -9,14 +9,41 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from ncclwatch.model.errors import DamagedTraceError, EvidenceError
+from ncclwatch.model.errors import EvidenceError
+from ncclwatch.model.job import Job
+from ncclwatch.model.wording import ranks_named
 from ncclwatch.sources.dumps.decoding import LARGEST_DUMP, decode, rank_of
 from ncclwatch.sources.dumps.entries import Dump, Sites, read_dump
-from ncclwatch.sources.inputs import opened
+from ncclwatch.sources.dumps.job import job_of
+from ncclwatch.sources.files import opened
+from ncclwatch.sources.meter import Meter
 
 DUMPS_PER_TASK, MOST_PROCESSES = 16, 8
 PART = 1 << 22
 Outcome = tuple[int, Dump] | EvidenceError
+
+
+def job_of_dumps(paths: list[Path], problems: list[str], meter: Meter) -> Job | None:
+    dumps: dict[int, Dump] = {}
+    files: dict[int, Path] = {}
+    for path, found in zip(paths, read_dumps(paths), strict=True):
+        meter.add(meter.sizes.get(path, 0))
+        if isinstance(found, EvidenceError):
+            problems.append(f"{path} {found}")
+            continue
+        rank, dump = found
+        # The same dump may stand both as a pickle and as JSON, which has no stacks.
+        if rank in dumps and dumps[rank].times != dump.times:
+            raise EvidenceError(f"{files[rank]} and {path} are different dumps of rank {rank}")
+        if rank not in dumps or any(dump.stacks):
+            dumps[rank], files[rank] = dump, path
+    if not any(len(dump.entries) or dump.statuses for dump in dumps.values()):
+        problems += [f"{path} holds no call; set TORCH_FR_BUFFER_SIZE" for path in files.values()]
+        return None
+    job = job_of(dumps)
+    if job.missing_ranks:
+        job.notices.append(f"There is no dump of {ranks_named(job.missing_ranks)}.")
+    return job
 
 
 def read_dumps(paths: list[Path]) -> Iterator[Outcome]:
@@ -53,8 +80,6 @@ def _read(paths: list[Path]) -> list[Outcome]:
             outcomes.append((rank_of(path), dump))
         except EvidenceError as error:
             outcomes.append(error)
-        except OSError as error:
-            outcomes.append(DamagedTraceError(f"cannot be read: {error.strerror}"))
     return outcomes
 
 
