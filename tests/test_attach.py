@@ -1,7 +1,11 @@
 """`ncclwatch attach` on real jobs that never imported ncclwatch."""
 
 import json
+import re
 import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,11 +28,45 @@ def only(monkeypatch):
     return among
 
 
-def started(launch, *args):
-    job = launch(unwatched.hang, *args, ranks=3)
+def until_asleep(pids):
+    """Until no main thread has run, or waited for a core, for a while."""
+
+    def states():
+        texts = [Path(f"/proc/{pid}/task/{pid}/status").read_text() for pid in pids]
+        return [re.findall(r"(?:State|ctxt_switches):\s*(\w+)", text) for text in texts]
+
+    def are_asleep():
+        before = states()
+        time.sleep(0.2)
+        return states() == before and all(state == "S" for state, *_ in before)
+
+    until(are_asleep, states)
+
+
+def started(launch, waits_in="all_reduce", ranks=3, **environment):
+    job = launch(unwatched.hang, waits_in, ranks=ranks, **environment)
     for rank in job.ranks:
         job.wait_for_file(f"ready-{rank}")
+    if waits_in not in ("nothing", "short steps"):
+        until_asleep(job.pids)
     return job
+
+
+@pytest.fixture
+def attach_on(monkeypatch, capsys):
+    """As if these processes were all of the job that a node can see."""
+
+    def on_node(host, pids, **environments):
+        def environ(process):
+            return {"MASTER_ADDR": "head", "MASTER_PORT": "1"} | {
+                name: str(values[pids.index(process.pid)]) for name, values in environments.items()
+            }
+
+        monkeypatch.setattr(ranks.psutil.Process, "environ", environ)
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        return attach(capsys, *pids)[1]
+
+    return on_node
 
 
 def attach(capsys, *pids):
@@ -40,7 +78,9 @@ def test_the_straggler_of_a_torchrun_job_is_named(tmp_path, only, capsys):
     command = [*torchrun_command(3), REPOSITORY / "tests/jobs/unwatched.py", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as launcher:
         try:
-            until(lambda: len(list(tmp_path.glob("ready-*"))) == 3)
+            ready = [tmp_path / f"ready-{rank}" for rank in range(3)]
+            until(lambda: all(path.exists() and path.read_text() for path in ready))
+            until_asleep([path.read_text() for path in ready])
             only(launcher.pid)
             for pids in ([], [launcher.pid]):
                 code, live = attach(capsys, *pids)
@@ -83,6 +123,57 @@ def test_the_user_chooses_among_several_jobs(launch, only, capsys):
     assert [f"ncclwatch attach {job.pids[0]}" in said for job in jobs] == [True, True]
     assert attach(capsys, jobs[1].pids[2])[1]["culprits"] == [1]
     assert [rank.pid for rank in ncclwatch.load().ranks.values()] == jobs[1].pids
+
+
+def test_an_earlier_launch_does_not_count_on_any_node(launch, attach_on):
+    job = started(launch, ranks=4)
+    attach_on("a", job.pids[:2], RANK=[0, 1], WORLD_SIZE=[4, 4])
+    verdict = attach_on("b", job.pids[2:], RANK=[2, 3], WORLD_SIZE=[4, 4])
+    assert (verdict["culprits"], verdict["confidence"]) == ([1], "medium")
+    job.kill()
+
+    job = started(launch)
+    verdict = attach_on("a", job.pids, RANK=[0, 1, 2], WORLD_SIZE=[3, 3, 3])
+    assert (verdict["culprits"], verdict["confidence"]) == ([1], "medium")
+    assert "from b are left out" in verdict["notices"][0]
+    assert [rank.pid for rank in ncclwatch.load().ranks.values()] == job.pids
+
+
+def test_what_another_node_saw_long_ago_does_not_count(launch, attach_on, monkeypatch):
+    job = started(launch, ranks=4)
+    attach_on("a", job.pids[:2], RANK=[0, 1], WORLD_SIZE=[4, 4])
+    monkeypatch.setattr("ncclwatch.sources.attached.SAME_LOOK_SECONDS", 0.5)
+    assert attach_on("b", job.pids[2:], RANK=[2, 3], WORLD_SIZE=[4, 4])["culprits"] == []
+
+
+def test_a_folder_that_is_used_again_is_the_newest_run(launch, only, capsys):
+    jobs = [started(launch), started(launch)]
+    only(*jobs[0].pids, *jobs[1].pids)
+    for job in (*jobs, jobs[0]):
+        attach(capsys, job.pids[0])
+    assert [rank.pid for rank in ncclwatch.load().ranks.values()] == jobs[0].pids
+
+
+@pytest.mark.parametrize(
+    ("hosts", "variable"), [(("node9", "node10"), "NOTHING"), (("b", "a"), "NODE_RANK")]
+)
+def test_ranks_that_number_themselves_are_counted_across_nodes(launch, attach_on, hosts, variable):
+    job = started(launch, ranks=4)
+    attach_on(hosts[1], job.pids[:2], **{variable: [1, 1]})
+    attach_on(hosts[0], job.pids[2:], **{variable: [0, 0]})
+    verdict = ncclwatch.analyze()
+    assert [rank.pid for rank in verdict.job.ranks.values()] == job.pids[2:] + job.pids[:2]
+    assert (verdict.culprits, "guessed" in verdict.notices[0]) == ([3], True)
+
+
+@pytest.mark.parametrize(("address", "jobs"), [("127.0.0.1", 2), ("localhost", 2), ("head", 1)])
+def test_a_job_that_meets_on_loopback_is_of_one_node(monkeypatch, address, jobs):
+    def name_on(host):
+        monkeypatch.setattr("os.uname", lambda: SimpleNamespace(nodename=host))
+        environment = {"MASTER_ADDR": address, "MASTER_PORT": "29500"}
+        return ranks._job_name(ranks.Found(None, environment, True, 1))
+
+    assert len({name_on("a"), name_on("b")}) == jobs
 
 
 def test_what_cannot_be_attached_to_gets_one_line(launch, only, capsys, monkeypatch):

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ncclwatch
@@ -15,8 +14,6 @@ from ncclwatch.views.terminal import printable
 
 if TYPE_CHECKING:
     from ncclwatch.probes.ranks import RankProcess
-
-GUESSED = "The ranks are numbered in the order in which their processes started; check the pids."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         folder = attach(job, ranks, find_py_spy(options.py_spy), options.dir)
     except OSError as error:
         raise EvidenceError(f"cannot save in {options.dir}: {error.strerror}; use --dir") from None
-    verdict = ncclwatch.analyze(folder)
-    verdict = replace(verdict, notices=verdict.notices + [GUESSED] * ranks[0].is_guessed)
-    return tell(verdict, arguments.json)
+    return tell(ncclwatch.analyze(folder), arguments.json)
 
 
 def _choose(jobs: dict[str, list["RankProcess"]]) -> tuple[str, list["RankProcess"]]:

@@ -11,6 +11,7 @@ from ncclwatch.model.job import NS
 from ncclwatch.model.thresholds import DEFAULT_STALL_SECONDS
 from ncclwatch.probes.ranks import RankProcess
 from ncclwatch.sidecar.sampler import sample_processes
+from ncclwatch.sources.runs import ATTACH_PREFIX
 from ncclwatch.trace.header import Pulse
 from ncclwatch.trace.notes import Note, encode
 from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
@@ -20,7 +21,7 @@ ROUNDS, SECONDS_BETWEEN_ROUNDS, PATIENCE_SECONDS = 4, 0.25, 10.0
 
 
 def attach(job: str, ranks: list[RankProcess], py_spy: str | None, output: Path) -> Path:
-    """Return the run folder, which is the same for every node of the job."""
+    """Return the run folder, which is the same for every node of the job, and for a relaunch."""
     started_ns, rounds = time.time_ns(), []
     for _ in range(ROUNDS):
         rounds.append(sample_processes([[rank.pid for rank in ranks]], py_spy, PATIENCE_SECONDS))
@@ -33,7 +34,7 @@ def attach(job: str, ranks: list[RankProcess], py_spy: str | None, output: Path)
             else "the ranks have ended"
         )
 
-    run, host = f"attach-{hashlib.sha256(job.encode()).hexdigest()[:8]}", socket.gethostname()
+    run, host = ATTACH_PREFIX + hashlib.sha256(job.encode()).hexdigest()[:8], socket.gethostname()
     folder = output / run
     folder.mkdir(parents=True, exist_ok=True)
     for rank in ranks:
@@ -41,7 +42,11 @@ def attach(job: str, ranks: list[RankProcess], py_spy: str | None, output: Path)
         process = {"rank": rank.rank, "world_size": rank.world_size, "run": run, "host": host}
         process |= {"pid": rank.pid, "script": None, "stall_seconds": DEFAULT_STALL_SECONDS}
         notes = {(Note.SAMPLE, number): sample for number, sample in enumerate(own)}
-        notes[Note.PROCESS, 0] = process | {"attached": True}
+        notes[Note.PROCESS, 0] = process | {
+            "attached": True,
+            "guessed": rank.is_guessed,
+            "launched_ns": int(rank.started_at * NS),
+        }
         notes[Note.OBSERVATION, 0] = {"at": time.time(), "state": own[-1]["state"] if own else None}
         pulse = Pulse(heartbeat_ns=int(time.time() * NS))
         snapshot = Snapshot(started_ns, pulse, b"", {key: encode(n) for key, n in notes.items()})

@@ -17,6 +17,12 @@ RANK_VARIABLES = {
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_NTASKS",
 }
+NODE_VARIABLES = {
+    "NODE_RANK": "NNODES",
+    "GROUP_RANK": "GROUP_WORLD_SIZE",
+    "SLURM_NODEID": "SLURM_STEP_NUM_NODES",
+}
+LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 JOB_VARIABLES_WITHOUT_A_STORE = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
 BACKEND_THREAD = re.compile(r"gloo|nccl", re.IGNORECASE)
@@ -27,6 +33,7 @@ class RankProcess(NamedTuple):
     rank: int
     world_size: int
     is_guessed: bool  # its rank comes from the order in which the processes started
+    started_at: float
 
 
 class Found(NamedTuple):
@@ -57,7 +64,9 @@ def running_jobs() -> dict[str, list[RankProcess]]:
             jobs[_job_name(one)].append(one)
     # A rank that is yet to join has no backend, and is known by its siblings.
     distributed = {
-        name: job for name, job in jobs.items() if any(o.has_backend or _variable(o) for o in job)
+        name: job
+        for name, job in jobs.items()
+        if any(o.has_backend or _place(o.environment, RANK_VARIABLES) for o in job)
     }
     return {name: _numbered(processes) for name, processes in distributed.items()}
 
@@ -100,8 +109,13 @@ def _ancestors(process: psutil.Process) -> set[int]:
     return set()
 
 
-def _variable(one: Found) -> str | None:
-    return next((n for n in RANK_VARIABLES if one.environment.get(n, "").isdecimal()), None)
+def _place(environment: dict[str, str], variables: dict[str, str]) -> tuple[int, int] | None:
+    """A number, and out of how many, or 0 if that is not told."""
+    for name, size_name in variables.items():
+        if (number := environment.get(name, "")).isdecimal():
+            size = environment.get(size_name, "")
+            return int(number), int(size) if size.isdecimal() else 0
+    return None
 
 
 def _outranks(child: Found, parent: Found) -> bool:
@@ -110,25 +124,33 @@ def _outranks(child: Found, parent: Found) -> bool:
     return not parent.has_backend and (child.has_backend or differs)
 
 
+def _is_on_one_node(environment: dict[str, str]) -> bool:
+    return LOOPBACK.fullmatch(environment.get("MASTER_ADDR", "")) is not None
+
+
 def _job_name(one: Found) -> str:
     environment = one.environment
     names = JOB_VARIABLES if "MASTER_PORT" in environment else JOB_VARIABLES_WITHOUT_A_STORE
     if told := [environment[name] for name in names if name in environment]:
-        return "/".join(told)
+        # Jobs on different nodes may all use the default address and port.
+        return "/".join([*told, os.uname().nodename] if _is_on_one_node(environment) else told)
     return f"{os.uname().nodename}/{one.parent}"
 
 
 def _numbered(found: list[Found]) -> list[RankProcess]:
-    variables = [_variable(one) for one in found]
-    ranks = [int(one.environment[v]) if v else -1 for one, v in zip(found, variables, strict=True)]
-    if -1 in ranks or len(set(ranks)) < len(ranks):
+    places = [_place(one.environment, RANK_VARIABLES) for one in found]
+    ranks = [place[0] for place in places if place]
+    if is_guessed := len(set(ranks)) < len(found):
         # Ranks that set their variables themselves, as under `spawn`, were started in order.
-        pids = [
-            one.process.pid
-            for one in sorted(found, key=lambda f: (f.process.create_time(), f.process.pid))
-        ]
-        return [RankProcess(pid, rank, len(pids), True) for rank, pid in enumerate(pids)]
-    size = found[0].environment.get(RANK_VARIABLES[variables[0] or "RANK"], "")
-    world_size = max(int(size) if size.isdecimal() else 0, max(ranks) + 1)
-    numbered = zip(found, ranks, strict=True)
-    return sorted(RankProcess(one.process.pid, rank, world_size, False) for one, rank in numbered)
+        found = sorted(found, key=lambda one: (one.process.create_time(), one.process.pid))
+        told = found[-1].environment  # Lightning's first process has not set them yet
+        node, nodes = _place({} if _is_on_one_node(told) else told, NODE_VARIABLES) or (0, 1)
+        ranks = list(range(node * len(found), (node + 1) * len(found)))
+        size = nodes * len(found)
+    else:
+        size = max(place[1] for place in places if place)
+    size = max(size, max(ranks) + 1)
+    return sorted(
+        RankProcess(one.process.pid, rank, size, is_guessed, one.process.create_time())
+        for one, rank in zip(found, ranks, strict=True)
+    )

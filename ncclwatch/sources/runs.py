@@ -18,7 +18,7 @@ from ncclwatch.trace.ring import RING_SUFFIX
 from ncclwatch.trace.snapshot import SNAPSHOT_SUFFIX, Snapshot
 from ncclwatch.trace.spool import Spool
 
-LIVE_VERDICT = "live-verdict.txt"
+LIVE_VERDICT, ATTACH_PREFIX = "live-verdict.txt", "attach-"
 TRACE_SUFFIXES = (SNAPSHOT_SUFFIX, RING_SUFFIX)
 FILES_TRIED, DEEPEST_COPY = 4, 3
 
@@ -60,11 +60,16 @@ class Run:
     @cached_property
     def started_ns(self) -> int:
         """Not from the folder's name, which is in local time and may have been changed."""
+        starts = self._starts()
+        if self.folders[0].name.startswith(ATTACH_PREFIX):  # it is used again, so the last counts
+            starts = iter(sorted(starts, reverse=True))
+        # A run that cannot be read must still win over an older one that can.
+        return next(starts, 0) or (self.path.stat().st_mtime_ns if self.path.exists() else 0)
+
+    def _starts(self) -> Iterator[int]:
         for path in [*self.files, *(ring.path for s in self.spools for ring in s.rings())]:
             with suppress(OSError, EvidenceError), path.open("rb") as file:
-                return Header.unpack(file.read(HEADER_SIZE)).started_ns
-        # A run that cannot be read must still win over an older one that can.
-        return self.path.stat().st_mtime_ns if self.path.exists() else 0
+                yield Header.unpack(file.read(HEADER_SIZE)).started_ns
 
 
 def find_runs(given: Path, spool_dir: Path | None, is_deep: bool = False) -> list[Run]:
@@ -91,8 +96,12 @@ def _runs_under(path: Path, spool_dir: Path | None, is_deep: bool) -> list[Run]:
 
 
 def _folders_with_traces(top: Path, depth: int) -> Iterator[Path]:
-    for folder in top.iterdir() if depth and top.is_dir() else ():
-        with suppress(OSError):  # another user's run, or a broken link
+    if not depth or not top.is_dir():
+        return
+    with os.scandir(top) as entries:
+        folders = [top / entry.name for entry in entries if os.path.isdir(entry)]
+    for folder in folders:
+        with suppress(PermissionError):  # another user's run
             if _trace_names(folder):
                 yield folder
             elif folder.name[0] != "." and not folder.is_symlink():

@@ -9,6 +9,7 @@ from pathlib import Path
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
 from ncclwatch.model.job import Job, PastStall, Rank
 from ncclwatch.model.wording import ranks_named
+from ncclwatch.sources.attached import latest_look
 from ncclwatch.sources.meter import Meter
 from ncclwatch.sources.runs import Run
 from ncclwatch.sources.stacks import with_waits
@@ -27,9 +28,10 @@ def jobs_of_runs(runs: list[Run], problems: list[str], meter: Meter) -> Iterator
         by_kind[run.is_attached()].append(run)
     for attached, chosen in by_kind.items():
         snapshots = (named for run in chosen for named in _snapshots(run, problems, meter))
-        job = build_job(snapshots, problems)
+        notices: list[str] = []
+        job = build_job(latest_look(snapshots, notices) if attached else snapshots, problems)
         if job is not None:
-            job.notices = _gaps(job)
+            job.notices = notices + _gaps(job)
             yield with_waits(job) if attached else job
         elif chosen and not problems:
             problems.append(f"{chosen[0].path} holds no trace of a rank")

@@ -1,9 +1,11 @@
 """Jobs that never import ncclwatch. Run as a module, it is one rank under torchrun."""
 
 import os
+import pickle
 import socket
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -23,7 +25,7 @@ def hang(waits_in="all_reduce"):
     batches = iter(DataLoader(range(99), num_workers=1))
     next(batches)
     dist.barrier()
-    Path(f"ready-{dist.get_rank()}").touch()
+    Path(f"ready-{dist.get_rank()}").write_text(str(os.getpid()))
     while waits_in == "short steps":
         time.sleep(0.2 if dist.get_rank() == 1 else 0)
         dist.all_reduce(torch.ones(9))
@@ -47,18 +49,24 @@ def dumps_after(fault):
         dist.broadcast(torch.ones(3), 0)
         dist.gather(torch.ones(1), [torch.ones(1)] * 4 if rank == 0 else None)
         dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(limit)
-    dist.distributed_c10d._set_pg_timeout(limit, pair)
-    try:
-        if fault == "chain" and rank == 2:
-            dist.all_reduce(torch.ones(4), group=pair)
-        elif fault == "mismatch" and rank == 1:
-            dist.broadcast(torch.ones(4), 0)
-        elif rank != 3 or fault not in ("straggler", "chain"):
-            dist.all_reduce(torch.ones(4))
-    except RuntimeError:
-        pass
-    time.sleep(0.2)  # Gloo retires a call just after it has finished
+    # Only now that every rank is done with the healthy calls may a timeout be short.
+    Path(f"done-{rank}").touch()
+    while len(list(Path().glob("done-*"))) < 4:
+        time.sleep(0.01)
+    if fault != "none":
+        dist.distributed_c10d._set_pg_timeout(limit)
+        dist.distributed_c10d._set_pg_timeout(limit, pair)
+    if rank != 3 or fault not in ("straggler", "chain"):
+        with suppress(RuntimeError):
+            if fault == "chain" and rank == 2:
+                dist.all_reduce(torch.ones(4), group=pair)
+            elif fault == "mismatch" and rank == 1:
+                dist.broadcast(torch.ones(4), 0)
+            else:
+                dist.all_reduce(torch.ones(4))
+    # Gloo retires a call just after it has finished.
+    while not all(entry["retired"] for entry in pickle.loads(c10d._dump_fr_trace())["entries"]):
+        time.sleep(0.01)
     for folder, dump in (("pickle", c10d._dump_fr_trace), ("json", c10d._dump_fr_trace_json)):
         Path(folder).mkdir(exist_ok=True)
         Path(f"{folder}/trace_{rank}").write_bytes(dump())
