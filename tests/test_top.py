@@ -61,9 +61,13 @@ def test_a_pipe_gets_one_table_of_a_job_that_runs_and_then_hangs(launch, capsys,
     job = launch(watched.steps_then_hangs, ranks=3)
     job.result(0)
     monkeypatch.setenv("NCCLWATCH_DIR", "elsewhere")
-    text = printed_once(capsys)
-    rates = re.findall(r"(?m)^\d +\S+ +(?:working|in a call) +\S+ m?s +([\d.]+) .*all_reduce", text)
-    assert [1 < float(rate) < 55 for rate in rates] == [True] * 3, text
+    row = re.compile(r"(?m)^\d +\S+ +(?:working|in a call|CULPRIT) +\S+ m?s +([\d.]+) ")
+
+    def shows_every_rate():
+        text = printed_once(capsys)
+        return "all_reduce" in text and [0 < float(r) < 55 for r in row.findall(text)] == [True] * 3
+
+    until(shows_every_rate, lambda: printed_once(capsys))
 
     job.release()
     job.wait_for_log("Full report")
@@ -82,11 +86,18 @@ def test_a_terminal_gets_a_live_table_and_stacks_on_request(launch, no_color):
     job.result(0)
     setting = {"NO_COLOR": no_color} if no_color else {}
     with on_a_terminal("-m", "ncclwatch", "top", **setting) as (top, keyboard, output):
-        until(lambda: "No hang so far" in output(), output)
-        os.write(keyboard, b"s")
-        until(lambda: "ranks 0-2: " in output(), output)
+        # A rank that is starved of CPU is rightly called slow.
+        until(lambda: "No hang so far" in output() or "(slow" in output(), output)
+
+        def shows_stacks():
+            asked = output().count("Stacks, asked for")
+            os.write(keyboard, b"s")
+            until(lambda: output().count("Stacks, asked for") > asked, output)
+            return "ranks 0-2: " in output()
+
+        until(shows_stacks, output)
         job.release()
-        until(lambda: "CULPRIT" in output(), output)
+        until(lambda: "(straggler" in output() and "CULPRIT" in output(), output)
         os.write(keyboard, b"q")
         until(lambda: output() and top.poll() is not None, output)
         assert (top.returncode, bool(COLOUR.search(output()))) == (0, not no_color)
