@@ -3,10 +3,10 @@
 import argparse
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ncclwatch
+from ncclwatch.cli.analyze import tell
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.model.options import read_options
 from ncclwatch.model.wording import ranks_named
@@ -14,8 +14,6 @@ from ncclwatch.views.terminal import printable
 
 if TYPE_CHECKING:
     from ncclwatch.probes.ranks import RankProcess
-
-GUESSED = "The ranks are numbered in the order in which their processes started; check the pids."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         folder = attach(job, ranks, find_py_spy(options.py_spy), options.dir)
     except OSError as error:
         raise EvidenceError(f"cannot save in {options.dir}: {error.strerror}; use --dir") from None
-    verdict = ncclwatch.analyze(folder)
-    verdict = replace(verdict, notices=verdict.notices + [GUESSED] * ranks[0].is_guessed)
-    print(verdict.to_json() if arguments.json else verdict)
-    return 0 if verdict.kind == "healthy" else 1
+    return tell(ncclwatch.analyze(folder), arguments.json)
 
 
 def _choose(jobs: dict[str, list["RankProcess"]]) -> tuple[str, list["RankProcess"]]:
