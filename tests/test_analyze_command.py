@@ -105,16 +105,24 @@ def test_no_file_hides_gathered_traces(gathered, name, text):
     verdict = ncclwatch.analyze(gathered)
     assert answer(verdict) == ("straggler", [0])
     assert [rank.source for rank in verdict.job.ranks.values()] == ["trace"] * 3
-    assert any("another run" in notice for notice in verdict.notices) == ("rank4" in text)
+    assert any("another run" in notice for notice in verdict.notices) == ("rank" in text)
 
 
 @pytest.mark.parametrize("name", ["job.log", "logs/job.log", "node1/job.log"])
-def test_a_log_near_the_traces_adds_to_them_unless_it_is_older(gathered, name):
+def test_a_log_near_the_traces_adds_to_them_if_it_is_surely_theirs(gathered, name):
     shutil.rmtree(gathered / "node0")
-    write_after_the_start(gathered / name, OUT_OF_MEMORY + timeouts([1, 2], 3))
-    assert answer(ncclwatch.analyze(gathered)) == ("crash", [0])
-    write_after_the_start(gathered / name, OUT_OF_MEMORY + timeouts([1, 2], 3), -60)
-    assert answer(ncclwatch.analyze(gathered)) == ("unknown", [])
+    text = OUT_OF_MEMORY + timeouts([1, 2], 3)
+    pid = ncclwatch.load(gathered).ranks[1].pid
+
+    def answer_with(pid, seconds=60):
+        table = (
+            f"  host      : vm\n  rank      : 1 (local_rank: 1)\n  exitcode  : -6 (pid: {pid})\n"
+        )
+        write_after_the_start(gathered / name, text + table * bool(pid), seconds)
+        return answer(ncclwatch.analyze(gathered))
+
+    assert answer_with(pid) == ("crash", [0])
+    assert [answer_with(pid, -60), answer_with(pid + 1), answer_with(0)] == [("unknown", [])] * 3
 
 
 def test_a_log_in_a_run_folder_counts_and_the_live_verdict_is_no_log(run):

@@ -68,19 +68,6 @@ def test_each_signal_reaches_the_command_once():
         assert process.wait() == len(sent)
 
 
-@pytest.mark.parametrize("kept", ["[1:]", "[:0]"])
-def test_it_needs_no_cat(kept):
-    script = (
-        "import ncclwatch.cli.child as c;"
-        f"c.IDLE_COMMANDS = [['/no/cat'], *c.IDLE_COMMANDS{kept}]; import ncclwatch.__main__"
-    )
-    command = ["sh", "-c", "trap 'exit 7' USR1; kill -USR1 $PPID; while :; do sleep 0.1; done"]
-    done = subprocess.run(
-        [sys.executable, "-c", script, "run", "--", *command], timeout=PATIENCE_SECONDS
-    )
-    assert done.returncode == 7
-
-
 def test_a_command_in_a_process_group_of_its_own_still_gets_ctrl_c():
     command = [*RUN, "setsid", "sh", "-c", "echo; exec sleep 600"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:

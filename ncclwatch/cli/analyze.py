@@ -1,6 +1,8 @@
 """Diagnose a job from its traces, Flight Recorder dumps or logs."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ncclwatch
+from ncclwatch.model.collector import no_garbage_collection
 from ncclwatch.model.errors import EvidenceError
 from ncclwatch.views.terminal import printable, shell_path
 
@@ -31,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--perfetto", type=Path, metavar="FILE", help="write a trace for Perfetto")
 
 
+@no_garbage_collection()
 def run(arguments: argparse.Namespace) -> int:
+    atexit.register(gc.freeze)  # or Python would walk a large job several times on its way out
     outputs = [path.expanduser() for path in (arguments.html, arguments.perfetto) if path]
     _check_outputs(outputs, arguments.paths)
     verdict = ncclwatch.analyze(*arguments.paths)

@@ -19,8 +19,7 @@ PASSED_ON = {
 PR_SET_PDEATHSIG = 1
 # A scheduler signals a job's processes one after another.
 ONE_STROKE_SECONDS = 0.05
-# Each waits for its input to end. Some container images have no `cat`.
-IDLE_COMMANDS = (["/bin/cat"], [sys.executable, "-I", "-S", "-c", "input()"])
+IDLE = [sys.executable, "-I", "-S", "-c", "input()"]
 
 
 def run_transparently(command: list[str], environment: dict[str, str]) -> int:
@@ -74,24 +73,17 @@ class Witness:
             self.process = self._start()
 
     def _pending(self) -> int:
-        if self.process is None:
-            return 0
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.findall(r"ShdPnd:\s*(\w+)", status)[0], 16)
 
     def close(self) -> None:
-        if self.process is not None:
-            self.process.kill()
-            self.process.communicate()
+        self.process.kill()
+        self.process.communicate()
 
     @staticmethod
-    def _start() -> "subprocess.Popen[bytes] | None":
-        """With none, the command still runs, and every signal is passed on."""
+    def _start() -> "subprocess.Popen[bytes]":
         quiet = subprocess.DEVNULL
-        for command in IDLE_COMMANDS:
-            with suppress(OSError):
-                return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
-        return None
+        return subprocess.Popen(IDLE, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
 
 
 def end_like(code: int) -> int:

@@ -1,9 +1,8 @@
 """Make the members of a lane count alike, where a late `enable()` may have offset some."""
 
-from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
 from ncclwatch.diagnosis.standing import Lane, Standing
 from ncclwatch.model.columns import Columns
-from ncclwatch.model.lanes import LaneKey
+from ncclwatch.model.lanes import NEEDS_EVERYONE, LaneKey
 
 Parts = dict[Standing, Lane]
 

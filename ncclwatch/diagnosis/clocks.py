@@ -9,10 +9,9 @@ from ncclwatch.model.calls import DESTROY, INIT
 from ncclwatch.model.columns import Columns
 from ncclwatch.model.groups import Progress
 from ncclwatch.model.job import NS, Job, Rank
-from ncclwatch.model.lanes import Rows
-from ncclwatch.model.ops import OPS, State
+from ncclwatch.model.lanes import NEEDS_EVERYONE, Rows
+from ncclwatch.model.ops import State
 
-NEEDS_EVERYONE = np.array([op.needs_everyone for op in OPS])
 EVENTS_PER_GROUP = 8
 # Hosts run ahead of their GPUs by different amounts, so a smaller gap says nothing of the clocks.
 ROUGH_SECONDS = 1.0

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from ncclwatch.diagnosis.by_error import known_advice
-from ncclwatch.diagnosis.clocks import NEEDS_EVERYONE
 from ncclwatch.diagnosis.failures import Failure
 from ncclwatch.diagnosis.graph import WaitGraph
 from ncclwatch.diagnosis.standing import Lane, Standing
 from ncclwatch.diagnosis.wait import Wait
 from ncclwatch.diagnosis.waiters import waiter_finding, waiter_findings
+from ncclwatch.model.lanes import NEEDS_EVERYONE
 from ncclwatch.model.verdict import Verdict
 from ncclwatch.model.wording import agree, ranks_named
 

@@ -63,6 +63,11 @@ class Rank:
         return self.source in ("trace", "stacks")
 
     @property
+    def has_history(self) -> bool:
+        """Whether the evidence holds its earlier calls, each with its time."""
+        return self.source in ("trace", "dump")
+
+    @property
     def has_durations(self) -> bool:
         """Whether the evidence says how long it waited."""
         return self.source in ("trace", "log")

@@ -13,6 +13,7 @@ from ncclwatch.model.ops import OPS, Role
 
 ROLES = list(Role)
 ROLE_CODES = np.array([ROLES.index(op.role) for op in OPS])
+NEEDS_EVERYONE = np.array([op.needs_everyone for op in OPS])
 UNDESCRIBED = Membership(Group("?", "undefined", "unknown", ()), None, Progress.QUEUE)
 Rows = NDArray[np.intp]
 NO_ROWS = np.zeros(0, np.intp)

@@ -12,7 +12,7 @@ from ncclwatch.model.wording import counted
 from ncclwatch.sources.dumps.reading import job_of_dumps
 from ncclwatch.sources.inputs import Inputs, sort_inputs
 from ncclwatch.sources.log_files import NO_EVIDENCE, job_of_logs
-from ncclwatch.sources.merging import may_be_one_run, merged
+from ncclwatch.sources.merging import are_one_run, merged
 from ncclwatch.sources.meter import Meter, Show
 from ncclwatch.sources.traces import jobs_of_runs
 
@@ -46,13 +46,15 @@ def _nearby(inputs: Inputs, traced: list[Job], problems: list[str], meter: Meter
         (inputs.nearby_dumps, partial(job_of_dumps, inputs.nearby_dumps)),
         (inputs.nearby_logs, partial(job_of_logs, inputs.nearby_logs, ())),
     ]
+    folders = {folder for run in inputs.runs for folder in run.folders}
     for files, read in readers:
         try:
             job = read(problems, meter)
         except EvidenceError as error:
             problems.append(str(error))
             continue
-        if job is not None and all(may_be_one_run(one, job) for one in traced):
+        is_inside = all(file.parent.resolve() in folders for file in files)
+        if job is not None and all(are_one_run(one, job, is_inside) for one in traced):
             yield job
         elif job is not None:
             problems += [f"{file} may be another run's; name it to analyze it" for file in files]

@@ -46,11 +46,12 @@ def merged(jobs: list[Job]) -> Job:
     return best
 
 
-def may_be_one_run(traced: Job, other: Job) -> bool:
-    """Whether nothing that both know of the ranks tells them apart."""
+def are_one_run(traced: Job, other: Job, is_in_its_folder: bool) -> bool:
+    """A job that ran at the same time may have left its log nearby, so something must tie them."""
     pairs = ((traced.ranks[n], rank) for n, rank in other.ranks.items() if n in traced.ranks)
     pids_agree = [ours.pid == theirs.pid for ours, theirs in pairs if theirs.pid]
-    return other.world_size <= traced.world_size and (any(pids_agree) or not pids_agree)
+    is_tied = any(pids_agree) if pids_agree else is_in_its_folder
+    return is_tied and other.world_size <= traced.world_size
 
 
 def _failed_early(rank: Rank) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ncclwatch.model.errors import DamagedTraceError, EvidenceError, NotATraceError
 from ncclwatch.model.job import Job, PastStall, Rank
+from ncclwatch.model.thresholds import LIVE_SECONDS
 from ncclwatch.model.wording import ranks_named
 from ncclwatch.sources.attached import latest_look
 from ncclwatch.sources.meter import Meter
@@ -18,7 +19,6 @@ from ncclwatch.trace.snapshot import Snapshot
 from ncclwatch.trace.spool import Spool
 
 Named = tuple[Path, Snapshot]
-LIVE_SECONDS = 10
 
 
 def jobs_of_runs(runs: list[Run], problems: list[str], meter: Meter) -> Iterator[Job]:

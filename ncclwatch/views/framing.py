@@ -33,11 +33,11 @@ class Window(NamedTuple):
 
 
 def is_timed(job: Job) -> bool:
-    return any(rank.source in ("trace", "dump") for rank in job.ranks.values())
+    return any(rank.has_history for rank in job.ranks.values())
 
 
 def has_durations(job: Job) -> bool:
-    return any(rank.source in ("trace", "log") for rank in job.ranks.values())
+    return any(rank.has_durations for rank in job.ranks.values())
 
 
 def zero_of(cast: Cast) -> tuple[float, str]:

@@ -25,7 +25,7 @@ class Lateness(NamedTuple):
 
 def lateness_of(cast: Cast, groups: Collection[Group] | None) -> Lateness | None:
     lanes: dict[LaneKey, list[tuple[Rank, Rows]]] = defaultdict(list)
-    timed = [r for r in cast.job.ranks.values() if r.source in ("trace", "dump") and len(r.columns)]
+    timed = [r for r in cast.job.ranks.values() if r.has_history and len(r.columns)]
     for rank in timed:
         for key, membership, rows in split_by_lane(rank):
             is_exact = membership.exact_collectives if key.is_collective else membership.exact_sends

@@ -12,6 +12,7 @@ from ncclwatch.model.calls import Call, SetupCall
 from ncclwatch.model.frames import Stack
 from ncclwatch.model.job import NS, Rank
 from ncclwatch.model.ops import State
+from ncclwatch.model.thresholds import LIVE_SECONDS
 from ncclwatch.model.wording import duration, rank_ranges, sentence
 from ncclwatch.views.cast import Cast, Row, select
 from ncclwatch.views.deeds import common_deed, short_name, tail
@@ -20,7 +21,7 @@ from ncclwatch.views.palette import CULPRIT
 from ncclwatch.views.stacks import call_site
 from ncclwatch.views.terminal import headline, printable
 
-RATE_SECONDS, FRESH_SECONDS, FEWEST_ROWS, MOST_STEPS = 5.0, 10.0, 4, 6
+RATE_SECONDS, FEWEST_ROWS, MOST_STEPS = 5.0, 4, 6
 LONGEST_CELL, WIDE = 11, 110
 
 
@@ -72,7 +73,7 @@ def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
         call = rank.call(len(columns) - 1) if len(columns) else None
     if rank.ending:
         state, since = "finished" if rank.ending.clean else "failed", now
-    elif time.time() - now > FRESH_SECONDS:
+    elif time.time() - now > LIVE_SECONDS:
         state = "out of date"
     elif rank.stopped or rank.recording_ended:
         state = "stopped" if rank.stopped else "unrecorded"
@@ -83,7 +84,7 @@ def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     if rank.rank in cast.culprits:
         state, where = "CULPRIT", str(common_deed(cast, row))
     where += "".join(f" [{name}={value}]" for name, value in rank.labels_at(now).items())
-    if rank.ending or rank.source != "trace":  # only traces have times that were measured
+    if rank.ending or not rank.has_measured_times:
         return state, "", "", where
     return state, _brief(now - since), f"{_rate(rank):,.1f}", where
 
