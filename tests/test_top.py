@@ -118,6 +118,13 @@ def test_a_large_job_fits_the_screen_and_text_is_no_markup():
     assert re.search(r"(?m)^320 .*CULPRIT.*\[/b\]\\x1b\[2J", screen.get())
 
 
+def test_one_failed_rank_does_not_speak_for_its_row():
+    verdict, console = ncclwatch.analyze(faulty_job("mismatch", 512, 4)), Console(width=120)
+    with console.capture() as screen:
+        console.print(live_screen(Cast(verdict.job, verdict), (120, 24), None, ""))
+    assert re.findall(r"(?m)^(\S+) .* failed ", screen.get()) == ["0"]
+
+
 def test_a_long_load_shows_a_bar_on_a_terminal_only():
     script = (
         "import ncclwatch.views.progress as p; p.PATIENCE_SECONDS = 0; import ncclwatch.__main__"

@@ -1,7 +1,8 @@
 """One screen of `ncclwatch top`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import partial
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -14,7 +15,7 @@ from ncclwatch.model.job import NS, Rank
 from ncclwatch.model.ops import State
 from ncclwatch.model.thresholds import LIVE_SECONDS
 from ncclwatch.model.wording import duration, rank_ranges, sentence
-from ncclwatch.views.cast import Cast, Row, select
+from ncclwatch.views.cast import Cast, Likeness, Row, select
 from ncclwatch.views.deeds import common_deed, short_name, tail
 from ncclwatch.views.merged_stacks import merged_stacks
 from ncclwatch.views.palette import CULPRIT
@@ -36,8 +37,22 @@ def live_screen(
     below += [Text(), _line(footer, "dim")] if footer else []
     # Long lines take two.
     room = max((height - 2 * len(above) - len(below) - 2) // (1 + (width < WIDE)), FEWEST_ROWS)
-    rows = cast.fold(select(cast.job, None), cast.last_place, most=room)
+    likenesses = (partial(_with_condition, cast, one) for one in (cast.last_place, cast.wait_kind))
+    rows = cast.fold(select(cast.job, None), *likenesses, most=room)
     return Group(*above, Text(), _table(cast, rows, width < WIDE), *below)
+
+
+def _with_condition(cast: Cast, likeness: Likeness, number: int) -> Hashable:
+    return _condition(cast.job.ranks[number]), likeness(number)
+
+
+def _condition(rank: Rank) -> str:
+    """Empty for a rank that runs and is being recorded."""
+    if rank.ending:
+        return "finished" if rank.ending.clean else "failed"
+    if time.time() - rank.observed_at > LIVE_SECONDS:
+        return "out of date"
+    return "stopped" if rank.stopped else "unrecorded" if rank.recording_ended else ""
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -71,12 +86,9 @@ def _cells(cast: Cast, rank: Rank, row: Row) -> tuple[str, str, str, str]:
     if call is None:
         state, since, lead = "working", rank.last_call_at or rank.started_at, "after "
         call = rank.call(len(columns) - 1) if len(columns) else None
-    if rank.ending:
-        state, since = "finished" if rank.ending.clean else "failed", now
-    elif time.time() - now > LIVE_SECONDS:
-        state = "out of date"
-    elif rank.stopped or rank.recording_ended:
-        state = "stopped" if rank.stopped else "unrecorded"
+    conditions = {_condition(cast.job.ranks[n]) for n in row.ranks if n in cast.job.ranks}
+    if conditions != {""}:
+        state = conditions.pop() if len(conditions) == 1 else "various"
     elif cast.status(rank.rank) == "waiting" and cast.verdict.kind != "slow":
         state = "waiting"
     where = f"{lead}{short_name(call)}" if call else ""

@@ -187,7 +187,8 @@ def _write_caption(ax: Axes, y: int, track: Track, window: Window) -> None:
     extents = [(_share(ax, start, window), _share(ax, end, window)) for start, end in extents]
     left, right = max(extents, key=lambda extent: extent[1] - extent[0], default=(0.0, 0.0))
     across = canvas.characters_across(ax, bold=track.row.is_culprit)
-    text = track.caption.within(room := int(across * (right - left)) - 2)
+    # Text comes out a little wider at some resolutions.
+    text = track.caption.within(room := int(0.95 * across * (right - left)) - 2)
     place: dict[str, Any]
     if inside := len(text) <= room:
         place = {"xy": (left, y), "xytext": (6, -0.5), "ha": "left", "va": "center"}
