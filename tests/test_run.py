@@ -69,7 +69,9 @@ def test_each_signal_reaches_the_command_once():
 
 
 def test_a_command_in_a_process_group_of_its_own_still_gets_ctrl_c():
-    command = [*RUN, "setsid", "sh", "-c", "echo; exec sleep 600"]
+    # A suite that runs in a shell's background passes on an ignored SIGINT.
+    heeds = "import signal as s; s.signal(s.SIGINT, s.SIG_DFL); print(flush=True); s.pause()"
+    command = [*RUN, "setsid", sys.executable, "-c", heeds]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
