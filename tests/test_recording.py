@@ -139,3 +139,9 @@ def test_calls_around_the_kernel_are_recorded_alike(launch):
     maximum = "max" if HAS_REDUCE_OPS else None
     assert calls == [("all_reduce", maximum, None), ("broadcast", None, 1)] * 2
     assert (job.analyze().kind, job.messages) == ("healthy", [])
+
+
+def test_a_method_that_someone_else_has_wrapped_is_recorded_once(launch):
+    job = launch(recorded.behind_another_wrapper).finish()
+    calls = [(call.op, call.seq) for call in job.load().ranks[0].calls]
+    assert calls == [("all_reduce", 1), ("broadcast", 2)]

@@ -36,7 +36,9 @@ def intercept_methods() -> Iterator[None]:
     wrappers = {
         name: _wrapper(name, signature_of(kernel), getattr(torch._C._distributed_c10d, options))
         for name, (kernel, options) in METHODS.items()
-        if name in vars(ProcessGroup) and hasattr(AllreduceOptions, "asyncOp")  # torch 2.8
+        # Behind someone else's wrapper, the kernel could not tell that a call is recorded.
+        if type(vars(ProcessGroup).get(name)).__name__ == "instancemethod"
+        and hasattr(AllreduceOptions, "asyncOp")  # torch 2.8
     }
     wrappers |= {"register_pre_hook": shortcuts.register_pre_hook} if shortcuts.register else {}
     originals = {name: vars(ProcessGroup)[name] for name in wrappers}

@@ -198,6 +198,19 @@ def churn(rounds):
     report(usage)
 
 
+def behind_another_wrapper():
+    original = dist.ProcessGroup.allreduce
+
+    def allreduce(self, *args):
+        ones()
+        return original(self, *args)
+
+    dist.ProcessGroup.allreduce = allreduce
+    start()
+    dist.all_reduce(ones(), dist.ReduceOp.MAX)
+    dist.broadcast(ones(), 0)
+
+
 def beside_another_hook():
     """The user's own pre-hook makes a tensor, which needs the key that our shortcut hides."""
     start()
