@@ -59,7 +59,7 @@ def test_every_field_of_every_op(launch):
     ],
 )
 def test_records_equal_the_backends_own_count(launch, workload):
-    if TORCH < (2, 8) and workload in ("fsdp2", "fake_and_meta"):
+    if {"fsdp2": (2, 8), "fake_and_meta": (2, 9)}.get(workload, TORCH) > TORCH:
         pytest.skip("this torch cannot run it on a CPU")
     job = launch(recorded.counted, workload).finish()
     for number, rank in job.load().ranks.items():
@@ -104,7 +104,7 @@ def test_a_timeout_changed_later_is_followed(launch):
 def test_each_backend_of_a_group_counts_for_itself(launch):
     rank = launch(recorded.two_backends).finish().load().ranks[0]
     groups = [(m.group.name, m.group.backend) for m in rank.memberships.values()]
-    assert sorted(groups) == sorted([("0", "fake" if TORCH > (2, 6) else "unknown"), ("0", "gloo")])
+    assert sorted(groups) == sorted([("0", "fake" if TORCH > (2, 8) else "unknown"), ("0", "gloo")])
     assert [call.group.backend for call in rank.calls] == ["gloo"]
 
 
@@ -145,3 +145,8 @@ def test_a_method_that_someone_else_has_wrapped_is_recorded_once(launch):
     job = launch(recorded.behind_another_wrapper).finish()
     calls = [(call.op, call.seq) for call in job.load().ranks[0].calls]
     assert calls == [("all_reduce", 1), ("broadcast", 2)]
+
+
+def test_ranks_that_make_a_call_through_different_hooks_agree(launch):
+    job = launch(recorded.through_different_hooks).finish()
+    assert (job.analyze().summary, job.messages) == ("no hang in 4 calls by 2 ranks", [])

@@ -80,8 +80,6 @@ def _issue(
             measures = _measure(marked[0], inputs, outputs)
     else:
         measures = _measure(marked[0], inputs, outputs)
-    # The reduce op cannot be read in torch 2.6 and older.
-    read_op = signature.reduce_op is not None and getattr(args[signature.reduce_op], "op", None)
     # Trailing arguments that equal their defaults are left out.
     is_sync = (signature.async_op or len(args)) < len(args) and not args[signature.async_op or 0]
     return recorder.issue(
@@ -90,7 +88,7 @@ def _issue(
         ProcessGroup.unbox(args[signature.group]),
         *measures,
         None if signature.peer is None else args[signature.peer],
-        read_op() if read_op else None,
+        None if signature.reduce_op is None else args[signature.reduce_op].op(),
         is_sync,
         0 if signature.tag is None else args[signature.tag],
         splits_in(args, signature) if signature.has_splits else None,

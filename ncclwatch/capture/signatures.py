@@ -6,6 +6,13 @@ import torch
 
 from ncclwatch.model.ops import OP_CODES, OPS, Role
 
+# Torch 2.8 and older hide it from a kernel. Then no hook may record it, or two ranks that make one
+# call through different hooks would seem to disagree.
+SHOWS_REDUCE_OPS = any(
+    schema.name == "op" and "c10d.ReduceOp" in str(schema)
+    for schema in torch._C._jit_get_custom_class_schemas()
+)
+
 
 class Signature:
     def __init__(self, kernel: str, schema: Any) -> None:
@@ -27,7 +34,7 @@ class Signature:
         self.device_marker = position("tensor")  # a barrier's, which carries no data
         self.peer = position("root_rank", "dst", "src")
         self.tag = position("tag")
-        self.reduce_op = position("reduce_op")
+        self.reduce_op = position("reduce_op") if SHOWS_REDUCE_OPS else None
         self.input_splits = position("input_split_sizes")
         self.output_splits = position("output_split_sizes")
         self.has_splits = self.input_splits is not None or kernel == "alltoall_"

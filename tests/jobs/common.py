@@ -12,7 +12,7 @@ from ncclwatch.capture import state
 
 STALL_SECONDS = 1.5
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
-HAS_REDUCE_OPS = TORCH > (2, 6)
+HAS_REDUCE_OPS = TORCH > (2, 8)
 
 
 def init(timeout=300, backend="gloo"):

@@ -198,6 +198,13 @@ def churn(rounds):
     report(usage)
 
 
+def through_different_hooks():
+    """Only a plain tensor is recorded at the method."""
+    data = torch.nn.Parameter(ones(), requires_grad=False) if start() else ones()
+    dist.all_reduce(data, dist.ReduceOp.MAX)
+    dist.broadcast(data, 1)
+
+
 def behind_another_wrapper():
     original = dist.ProcessGroup.allreduce
 
