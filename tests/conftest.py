@@ -13,12 +13,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["MPLBACKEND"] = "agg"
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-# They start first, so that no worker is left alone with one at the end.
-LONG_FILES = ("test_scenarios.py", "test_nodes.py", "test_launching.py", "test_harmless.py")
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONG_FILES)
 
 
 @pytest.fixture(autouse=True)
