@@ -83,3 +83,15 @@ def test_a_rank_that_prints_much_does_not_hang(tmp_path, monkeypatch, code, foun
     rank.chmod(0o755)
     monkeypatch.setattr(checks.sys, "executable", str(rank))
     assert checks.check_all_reduce(2, 0, tmp_path / "store").found.endswith(found)
+
+
+@pytest.mark.parametrize(
+    ("script", "found"), [("sleep 1", "on gloo"), ('touch "$4"; exec sleep 600', "it hangs")]
+)
+def test_a_slow_import_is_no_hang(tmp_path, monkeypatch, script, found):
+    rank = tmp_path / "python"
+    rank.write_text(f"#!/bin/sh\n{script}\n")
+    rank.chmod(0o755)
+    monkeypatch.setattr(checks.sys, "executable", str(rank))
+    monkeypatch.setattr(checks, "ALL_REDUCE_SECONDS", 0.1)
+    assert checks.check_all_reduce(2, 0, tmp_path / "store").found.endswith(found)

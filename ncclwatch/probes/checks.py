@@ -16,7 +16,7 @@ from ncclwatch.model.wording import counted
 from ncclwatch.sidecar.py_spy import NoStacksError, dump_threads
 
 LEAST_SHARED_MEMORY = 1 << 30
-TOOL_SECONDS, ALL_REDUCE_SECONDS = 10, 60
+TOOL_SECONDS, IMPORT_SECONDS, ALL_REDUCE_SECONDS = 10, 600, 60
 MOST_RANKS_TRIED = 8
 Status = Literal["ok", "warn", "FAIL", "skip"]
 COMPUTE_MODES: dict[str, Status] = {"Prohibited": "FAIL", "Exclusive": "warn"}
@@ -160,12 +160,14 @@ def check_all_reduce(ranks: int, gpus: int, store: Path) -> Result:
         )
         for rank in range(size)
     ]
-    deadline = time.monotonic() + ALL_REDUCE_SECONDS
+    deadline = time.monotonic() + IMPORT_SECONDS
     # A rank whose pipe is full would stop, and NCCL_DEBUG=INFO soon fills one.
     with ThreadPoolExecutor(size) as readers:
         printed = readers.map(lambda process: process.communicate()[0], processes)
         try:
             while None in (codes := [p.poll() for p in processes]) and not any(codes):
+                if store.exists():  # before that they import torch, which can take minutes
+                    deadline = min(deadline, time.monotonic() + ALL_REDUCE_SECONDS)
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.02)
