@@ -16,7 +16,8 @@ import ncclwatch
 from ncclwatch.trace.spool import Spool
 
 REPOSITORY = Path(__file__).parents[1]
-PATIENCE_SECONDS = 120
+# On a busy machine, one import of torch can take a minute.
+PATIENCE_SECONDS = 240
 
 
 def until(condition, explain=lambda: ""):
