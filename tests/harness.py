@@ -18,6 +18,8 @@ from ncclwatch.trace.spool import Spool
 REPOSITORY = Path(__file__).parents[1]
 # On a busy machine, one import of torch can take a minute.
 PATIENCE_SECONDS = 240
+MOST_RESERVATIONS = 32
+reservations = []
 
 
 def until(condition, explain=lambda: ""):
@@ -32,6 +34,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def reserved_port():
+    """It stays bound, so that no job of another worker gets it too. A server may still take it."""
+    reservations.append(holder := socket.socket())
+    if len(reservations) > MOST_RESERVATIONS:
+        reservations.pop(0).close()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def functions(stack):
@@ -65,7 +77,7 @@ class RunningJob:
             "function": program.__name__,
             "args": args,
             "ranks": ranks,
-            "env": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **env},
+            "env": {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port()), **env},
         }
         os.write(zygote.stdin.fileno(), f"{json.dumps(request)}\n".encode())
         self.pids = [int(self.wait_for_file(f"pid-{rank}")) for rank in self.ranks]

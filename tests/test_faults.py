@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import ncclwatch
-from tests.harness import REPOSITORY, RunningJob, free_port, sidecars_under, until
+from tests.harness import REPOSITORY, RunningJob, reserved_port, sidecars_under, until
 from tests.jobs.faulty_hosts import trains
 
 NOBODY = 65534
@@ -157,7 +157,7 @@ def test_a_user_who_is_not_root(weights, tmp_path_factory):
     become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
     become += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     env = {"NCCLWATCH_DIR": f"{home}/traces", "NCCLWATCH_SPOOL_DIR": str(home), "HOME": str(home)}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port()), "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(
             [*become, sys.executable, "-m", "tests.jobs.faulty_hosts"],

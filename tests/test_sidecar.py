@@ -10,7 +10,7 @@ import pytest
 
 import ncclwatch
 from ncclwatch.sidecar import inspector, watcher
-from tests.harness import findings, free_port, functions, sidecars_under, until
+from tests.harness import findings, functions, reserved_port, sidecars_under, until
 from tests.jobs import hangs, harmless, lifecycle
 
 
@@ -67,7 +67,7 @@ def test_evidence_is_in_the_run_folder_during_the_stall(launch, tmp_path):
 
 
 def test_a_new_run_never_overwrites_an_earlier_one(launch):
-    first = launch(hangs.broadcast_hang, "sleep_for_ever", MASTER_PORT=(port := free_port()))
+    first = launch(hangs.broadcast_hang, "sleep_for_ever", MASTER_PORT=(port := reserved_port()))
     first.wait_for_log("Full report")
     first.kill()
     second = launch(harmless.plain_job, MASTER_PORT=port).finish()
