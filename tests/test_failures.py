@@ -136,3 +136,11 @@ def test_an_error_that_wraps_the_backends_is_still_an_echo():
     script, error = Script(2).warm_up(), f"ValueError: the step failed: {PEER_GONE}"
     end(script[1], 5.5, script_ended_at=script[1].clock(5), exception=error, exit_code=1)
     assert script.verdict().culprits == []
+
+
+@pytest.mark.parametrize(("other_code", "culprits"), [(3, []), (None, []), (0, [0])])
+def test_a_code_that_every_rank_may_have_chosen_blames_nobody(other_code, culprits):
+    script = Script(2).warm_up()
+    for process, code in zip(script, (3, other_code), strict=True):
+        end(process, 8, script_ended_at=process.clock(5), exit_code=code)
+    assert script.verdict().culprits == culprits

@@ -43,7 +43,10 @@ def _may_be_deliberate_or_provoked(job: Job, first: Failure, alike: list[Failure
     if was_aborted_by_backend(first):
         return bool(job.missing_ranks) or len(alike) == job.world_size > 1
     chose_its_code = not first.exception and (first.exit_code or 0) > 0
-    return chose_its_code and len(alike) == len(job.ranks)
+    # A rank whose script is over may be about to give the same code, or have done so unseen.
+    endings = filter(None, (rank.ending for rank in job.ranks.values()))
+    undecided = sum(ending.clean and ending.exit_code is None for ending in endings)
+    return chose_its_code and len(alike) + undecided == len(job.ranks)
 
 
 def _first_to_die(job: Job, alike: list[Failure]) -> list[Failure]:
